@@ -1,0 +1,1 @@
+"""Nautilus: plain PyTorch mathematics in, tuned GPU kernels out."""

@@ -1,0 +1,13 @@
+"""The errors that Nautilus raises."""
+
+
+class NautilusError(Exception):
+    """The base of every error of ours."""
+
+
+class InternalError(NautilusError):
+    """A stage broke a rule of the form that it writes. This is always a bug in Nautilus."""
+
+
+class Unsupported(NautilusError):
+    """A stage cannot serve this input. The message says why, for the report."""

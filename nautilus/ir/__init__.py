@@ -1,0 +1,1 @@
+"""The forms that the stages share: algebra, symbolic graph and tile program."""
