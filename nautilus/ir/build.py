@@ -42,9 +42,7 @@ def address(tensor: Tensor, index: Sequence[Expr]) -> tuple[Expr, Expr]:
     offset, mask = const(0), const(True, torch.bool)
     for i, size, stride in zip(index, tensor.shape, tensor.strides, strict=True):
         offset += i * stride
-        # A checked index is masked too: its failure is reported later than the access.
-        value = i.args[0] if is_map(i, "checked") else i
-        mask = mask & (value >= 0) & (value < size)
+        mask = mask & (i >= 0) & (i < size)
     return offset, mask
 
 

@@ -43,7 +43,7 @@ class Choice:
 class Stage:
     """Tensors that are computed together, and the ways to do it.
 
-    `program` says what is computed, and is the reference. `lower` gives a tile program with the same inputs and outputs:
+    `program` says what is computed, and is the reference. `lower` gives a tile program of the same signature:
     one kernel, a split reduction with its merge, or a library call. Stages of equal `key` have the same choices and
     speed. `choices` holds every member that the cost model thinks can run, the fastest first.
     """

@@ -1,0 +1,39 @@
+"""What an expression becomes where a condition is known to fail."""
+
+import math
+from collections.abc import Mapping
+
+from nautilus.ir.build import Rewriter, const
+from nautilus.ir.expr import Axis, Const, Expr, Map, is_const
+
+
+def in_padding(expr: Expr, facts: Mapping[Expr, Expr], axis: Axis) -> Expr:
+    """`expr` under `facts`, in lanes past the end of `axis`. A factor that real lanes share cannot spoil a zero."""
+
+    def absorb(node: Expr) -> Expr:
+        if isinstance(node, Map) and node.op == "mul":
+            for zero, other in (node.args, node.args[::-1]):
+                if is_const(zero, 0) and axis not in other.free and not isinstance(other, Const):
+                    return zero
+        return node
+
+    return Rewriter(facts.get, absorb)(expr)
+
+
+def under_mask(expr: Expr, facts: Mapping[Expr, Expr]) -> Expr:
+    """`expr` under `facts`, taking every other value to be finite: a NaN under a mask need not reach the result."""
+    return Rewriter(facts.get, _absorbed)(expr)
+
+
+def _absorbed(node: Expr) -> Expr:
+    if not isinstance(node, Map) or not node.dtype.is_floating_point:
+        return node
+    first, last = node.args[0], node.args[-1]
+    if (node.op in ("mul", "div") and is_const(first, 0)) or (node.op == "mul" and is_const(last, 0)):
+        return const(0, node.dtype)
+    if node.op in ("add", "sub"):
+        if isinstance(first, Const) and math.isinf(first.value):
+            return first
+        if isinstance(last, Const) and math.isinf(last.value):
+            return last if node.op == "add" else -last
+    return node

@@ -1,0 +1,187 @@
+"""From a loop nest and the roles of its axes to a symbolic graph: which reductions share a loop, and which are dots."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from nautilus.ir.build import FALSE, Rewriter, apply, cast, const, joined, substitute, where
+from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, in_order, is_const, walk
+from nautilus.ir.graph import Fold, Graph, Role
+from nautilus.ir.ops import REDUCERS, identity
+from nautilus.ir.sizes import Bucket, Size, power_of_two_above
+from nautilus.ir.tile import Collapse, Dot, FloatProducts, Inside, Store, Var
+from nautilus.schedules.assume import in_padding
+from nautilus.schedules.fusion import fuse, position_of
+from nautilus.schedules.nest import Nest, mapped_store
+from nautilus.schedules.products import is_contraction, matrix_operands
+
+WIDEST_OPERAND = 256
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The roles of a nest's axes, the row axis first. Reductions of a size in `looped` are loops; others are whole.
+
+    If `swapped`, the row axis is the tensor cores' narrow side.
+    """
+
+    roles: Mapping[Axis, Role]
+    looped: frozenset[Size]
+    swapped: bool = False
+
+
+@dataclass
+class _Pass:
+    axis: Axis
+    within: frozenset[Axis]
+    phase: int
+    members: list[Reduce] = field(default_factory=list)
+
+
+class _Builder:
+    def __init__(self, layout: Layout, bucket: Bucket, products: FloatProducts) -> None:
+        self.layout, self.bucket, self.products = layout, bucket, products
+        self.roles = dict(layout.roles)
+        self.folds: list[Fold] = []
+        self.steps: dict[Var, Expr] = {}
+        self.finished: dict[Reduce, Expr] = {}
+        self.opened: dict[Reduce, list[tuple[Axis, Expr]]] = {}
+        self.tiles = Rewriter(self._reduction, self._masked)
+
+    def order(self) -> list[Axis]:
+        axes = [axis for axis, role in self.roles.items() if role != Role.POINT]
+        return axes[1:] + axes[:1] if self.layout.swapped else axes
+
+    def inside(self, expr: Expr) -> Expr:
+        padded = (Inside(axis) for axis in in_order(expr.free) if self.roles[axis] != Role.POINT)
+        return joined("and", padded, const(True, torch.bool))
+
+    def plan_loops(self, roots: list[Expr]) -> None:
+        """Give a loop to each reduction that can start once the axes of `roots` are set. Repairs let it join others."""
+        passes: list[_Pass] = []
+        pass_of: dict[Reduce, _Pass] = {}
+        for member in self._looped(roots):
+            needed = [pass_of[other] for other in self._looped([member.body])]
+            within = self._loops_around(member)
+            alike = [p for p in passes if p.axis.size == member.axis.size and p.within == within]
+            phase = max((p.phase for p in needed), default=0)
+            home = next((p for p in alike if p.phase == phase), None)
+            latest = [p for p in needed if p.phase == phase]
+            if latest and not (home and all(p is home for p in latest) and fuse([*home.members, member], home.axis)):
+                phase += 1
+                home = next((p for p in alike if p.phase == phase), None)
+            if home is None:
+                home = _Pass(self._new_axis("j", member.axis.size, Role.LOOP), within, phase)
+                passes.append(home)
+            home.members.append(member)
+            pass_of[member] = home
+        folds = [fold for p in passes if (fold := fuse(p.members, p.axis))]
+        for fold in folds:
+            self.finished.update(fold.results)
+        for fold in folds:
+            self.folds.append(fold)
+            self.plan_loops([state.term for state in fold.states])
+            for state in fold.states:
+                self.steps[state.var] = self._collapsed(state.reducer, fold.axis, state.term, state.operands)
+
+    def _loops_around(self, node: Expr) -> frozenset[Axis]:
+        return frozenset(axis for axis in node.free if self.roles[axis] in (Role.LOOP, Role.SWEEP))
+
+    def _is_loop(self, node: Reduce) -> bool:
+        inner_twin = any(axis.size == node.axis.size for axis in self._loops_around(node))
+        narrow = self.bucket.largest(node.axis.size) <= WIDEST_OPERAND
+        return node.axis.size in self.layout.looped and not (inner_twin and narrow)
+
+    def _looped(self, roots: list[Expr]) -> list[Reduce]:
+        """The unplanned loop reductions over known axes, in dependency order, looking through whole reductions."""
+        found: dict[Reduce, None] = {}
+        for node in walk(*roots, enter=lambda node: node not in self.finished):
+            if isinstance(node, Reduce) and node not in self.finished and node.free <= self.roles.keys():
+                found |= dict.fromkeys(
+                    [node] if self._is_loop(node) else self._looped([b for _, b in self._open(node)])
+                )
+        return list(found)
+
+    def _new_axis(self, letter: str, size: Size, role: Role) -> Axis:
+        axis = Axis(f"{letter}{sum(a.name[0] == letter for a in self.roles)}", size)
+        self.roles[axis] = role
+        return axis
+
+    def _open(self, node: Reduce) -> list[tuple[Axis, Expr]]:
+        """The body of a whole reduction over axes of the block. Equal sizes share an axis, and so share tiles."""
+        if node not in self.opened:
+            self.opened[node] = []
+            start: Size = 0
+            for size in _pieces(node):
+                whole = (a for a, role in self.roles.items() if role == Role.WHOLE and a.size == size)
+                axis = next((a for a in whole if a not in node.free), None) or self._new_axis("k", size, Role.WHOLE)
+                self.opened[node].append((axis, substitute(node.body, {node.axis: axis + start})))
+                start += size
+        return self.opened[node]
+
+    def _reduction(self, node: Expr) -> Expr | None:
+        if not isinstance(node, Reduce):
+            return None
+        if node in self.finished:
+            return self.tiles(self.finished[node])
+        reducer, pieces = REDUCERS[node.op], self._open(node)
+        if reducer.position:
+            ((axis, body),) = pieces
+            best = self._collapsed(reducer.combine, axis, body, None)
+            return cast(self._collapse("min", axis, position_of(best, self.tiles(body), axis)), torch.int64)
+        total, *more = (self._collapsed(node.op, axis, body, node.operands) for axis, body in pieces)
+        for part in more:
+            total = accumulated(node.op, total, part)
+        return total
+
+    def _masked(self, node: Expr) -> Expr:
+        return node.with_args((node.offset, node.mask & self.inside(node))) if isinstance(node, Fetch) else node
+
+    def _collapsed(self, reducer: str, axis: Axis, body: Expr, operands: torch.dtype | None) -> Expr:
+        pair = reducer == "sum" and matrix_operands(body, axis, self.order(), operands, self._size_of)
+        if not pair:
+            return self._collapse(reducer, axis, self.tiles(body))
+        left, right = (_padded(self.tiles(side), axis, 0) for side in pair)
+        return Dot(left, right, const(0, torch.float32), axis, self.products if left.dtype == torch.float32 else "ieee")
+
+    def _collapse(self, reducer: str, axis: Axis, tile: Expr) -> Expr:
+        return Collapse(reducer, axis, _padded(tile, axis, identity(REDUCERS[reducer].combine, tile.dtype)))
+
+    def _size_of(self, axis: Axis) -> int:
+        return self.bucket.typical(axis.size)
+
+
+def _padded(tile: Expr, axis: Axis, neutral: bool | int | float) -> Expr:
+    if is_const(in_padding(tile, {Inside(axis): FALSE}, axis), neutral):
+        return tile
+    return where(Inside(axis), tile, neutral)
+
+
+def _pieces(node: Reduce) -> list[Size]:
+    """A product over 80 or 576 is two products over powers of two, with less padding than one."""
+    size = node.axis.size
+    if isinstance(size, int) and is_contraction(node):
+        half = power_of_two_above(size) // 2
+        if half >= 32 and size - half <= half // 2:
+            return [half, size - half]
+    return [size]
+
+
+def accumulated(reducer: str, total: Expr, part: Expr) -> Expr:
+    """`total` combined with `part`, inside the tensor cores if that is a product."""
+    if isinstance(part, Dot) and is_const(part.args[2], 0) and total.free <= part.free:
+        return part.with_args((*part.args[:2], total))
+    return apply(REDUCERS[reducer].combine, total, part)
+
+
+def build_graph(nest: Nest, layout: Layout, bucket: Bucket, products: FloatProducts) -> Graph:
+    builder = _Builder(layout, bucket, products)
+    builder.plan_loops([part for store in nest.stores for part in (store.offset, store.value, store.mask)])
+    stores: list[Store] = []
+    for store in nest.stores:
+        mask = store.mask & builder.inside(store.offset)
+        stores.append(mapped_store(replace(store, mask=mask), builder.tiles))
+    points = {axis: role for axis, role in builder.roles.items() if role == Role.POINT}
+    roles = points | {axis: builder.roles[axis] for axis in builder.order()}
+    return Graph(roles, tuple(builder.folds), builder.steps, tuple(stores))

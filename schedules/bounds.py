@@ -1,0 +1,52 @@
+"""Lower bounds on time that hold for every tile size, by which whole families and cuts are dropped unbuilt."""
+
+import math
+from collections.abc import Collection, Iterable
+
+from nautilus.ir.algebra import Program
+from nautilus.ir.expr import Axis, Expr, Reduce, Tensor
+from nautilus.ir.sizes import Bucket
+from nautilus.ir.space import Setting
+from nautilus.schedules.cost import LANES, LAUNCH_US, SECTOR, contiguous_axis
+from nautilus.schedules.nest import Nest
+from nautilus.schedules.products import sides
+
+
+def _volume(axes: Iterable[Axis], bucket: Bucket) -> float:
+    return math.prod(float(bucket.typical(axis.size)) for axis in axes)
+
+
+def memory_floor_us(stage: Program, nest: Nest, setting: Setting) -> float:
+    """Each element that is touched moves once."""
+    touched: dict[Tensor, float] = {}
+    for tensor, offset in [*((f.tensor, f.offset) for f in nest.fetches), *((s.tensor, s.offset) for s in nest.stores)]:
+        elements = min(_volume(offset.free, stage.bucket), stage.bucket.typical(tensor.span))
+        touched[tensor] = max(touched.get(tensor, 0), elements * tensor.dtype.itemsize)
+    return sum(touched.values()) / setting.target.bytes_per_us
+
+
+def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting: Setting) -> float:
+    """With only `tiled` spread over tiles, what does not depend on another axis is done again for each index of it."""
+    target, points = setting.target, [axis for axis in nest.axes if axis not in tiled]
+
+    def again(node: Expr) -> float:
+        return _volume((axis for axis in points if axis not in node.free), bucket)
+
+    work = traffic = 0.0
+    for node in nest.reductions:
+        terms = _volume((*node.free, node.axis), bucket) * again(node)
+        if _on_tensor_cores(node, points):
+            work += 2 * terms / target.matrix_flops_per_us
+        else:
+            work += terms / (LANES * target.processors * target.cycles_per_us)
+    accesses = [*((f.tensor, f.offset) for f in nest.fetches), *((s.tensor, s.offset) for s in nest.stores)]
+    for tensor, offset in accesses:
+        width = SECTOR if contiguous_axis(offset) in points else tensor.dtype.itemsize
+        traffic = max(traffic, _volume(offset.free, bucket) * again(offset) * width)
+    masked = 0.25  # loop bounds may hide much of the work
+    return LAUNCH_US + masked * max(work, traffic / target.cache_bytes_per_us)
+
+
+def _on_tensor_cores(node: Reduce, points: list[Axis]) -> bool:
+    spans = {side.difference(points) for side in sides(node.body, node.axis)} - {frozenset()}
+    return node.op == "sum" and len(spans) > 1

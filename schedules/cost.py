@@ -1,0 +1,260 @@
+"""The cost model: the time and resources of every member of a family at once, as arrays.
+
+It only has to rank. The tuner measures what it ranks highly.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+
+from nautilus.ir.affine import linear
+from nautilus.ir.build import const, substitute
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, is_map, walk
+from nautilus.ir.graph import Fold, Role
+from nautilus.ir.ops import OPERATORS
+from nautilus.ir.space import Choice
+from nautilus.ir.target import Target
+from nautilus.ir.tile import Collapse, Dot, Var
+from nautilus.schedules.family import SPLIT, Family
+from nautilus.schedules.products import stored_value
+
+LAUNCH_US, MEMORY_LATENCY_US, BARRIER_US, BLOCK_START_US = 1.0, 0.55, 0.03, 0.08
+LANES, SPECIAL_LANES, PROCESSOR_BYTES = 128, 16, 48  # in one processor, each cycle
+SECTOR = 32  # the fewest bytes that a read moves
+MOST_REGISTERS, MOST_THREADS = 255, 2048
+CHOICES_KEPT, SLOWEST_KEPT = 400, 2.5
+Array = Any
+
+
+def contiguous_axis(offset: Expr) -> Axis | None:
+    """The axis along which addresses are consecutive, at least in runs."""
+    for atom, stride in linear(offset).terms.items():
+        if isinstance(stride, int) and abs(stride) <= 4:
+            if isinstance(atom, Axis):
+                return atom
+            if is_map(atom, "mod", "floordiv") and (inner := contiguous_axis(atom.args[0])):
+                return inner
+    return None
+
+
+def matrix_rate(dtype: torch.dtype, products: str, target: Target) -> float:
+    return target.matrix_flops_per_us / (1 if dtype.itemsize == 2 else 2 if products == "tf32" else 8)
+
+
+def _softly_larger(a: Array, b: Array) -> Array:
+    """Near the larger of two overlapping times, yet still better for shortening the smaller."""
+    return (a**4 + b**4) ** 0.25
+
+
+def _times(factors: Iterable[Array]) -> Array:
+    return reduce(np.multiply, factors, 1.0)
+
+
+class _Model:
+    def __init__(self, family: Family, knobs: Mapping[str, Array], target: Target) -> None:
+        self.family, self.graph, self.knobs, self.target = family, family.graph, knobs, target
+        self.size = family.bucket.typical
+        self.tiles = {axis: family.tile(axis, knobs) for axis in self.graph.roles}
+        self.steps = {axis: np.ceil(self.size(axis.size) / tile) for axis, tile in self.tiles.items()}
+        self.parts = knobs.get(SPLIT, 1)
+        self.blocks = _times(self.steps[axis] for axis in self.graph.axes(Role.POINT, Role.TILED)) * self.parts
+        self.threads = knobs["warps"] * 32
+        self.idle_parts: Array = False
+        for fold in self.graph.live_folds:
+            if fold is family.split:
+                self.idle_parts = (
+                    np.ceil(self.steps[fold.axis] / self.parts) * (self.parts - 1) >= self.steps[fold.axis]
+                )
+                self.steps[fold.axis] = np.ceil(self.steps[fold.axis] / self.parts)
+            if (share := self._visible_share(fold)) < 1:
+                self.steps[fold.axis] = np.minimum(self.steps[fold.axis] * share + 1, self.steps[fold.axis])
+        self.fetches = [node for node in self.graph.nodes if isinstance(node, Fetch)]
+        self.operands = {side: dot for dot in family.dots for side in dot.args[:2]}
+        self.staged = {
+            node
+            for node in walk(*self.operands, enter=_is_map)
+            if isinstance(node, Fetch) and len(self.span(node)) == 2
+        }
+
+    def _visible_share(self, fold: Fold) -> float:
+        visible, length = self.family.visibility[fold].visible, self.size(fold.axis.size)
+
+        def at(bound: Expr | None, place: float, otherwise: int) -> int:
+            if bound is None:
+                return otherwise
+            value = substitute(bound, {axis: const(int(self.size(axis.size) * place)) for axis in bound.free})
+            return min(max(self.size(value.value), 0), length) if isinstance(value, Const) else otherwise
+
+        seen = [at(visible.last, place, length) - at(visible.first, place, 0) for place in (0.25, 0.75)]
+        return max(sum(seen), 1) / 2 / max(length, 1)
+
+    def span(self, node: Expr) -> list[Axis]:
+        return [axis for axis in node.free if self.graph.roles[axis] != Role.POINT]
+
+    def elements(self, node: Expr) -> Array:
+        return _times(self.tiles[axis] for axis in self.span(node))
+
+    def loops(self, axes: Iterable[Axis]) -> frozenset[Axis]:
+        own = [axis for axis in axes if axis in self.family.nesting]
+        return frozenset(own).union(*(self.family.nesting[axis] for axis in own))
+
+    def repeats(self, *nodes: Expr) -> Array:
+        return _times(self.steps[axis] for axis in self.loops(axis for node in nodes for axis in node.free))
+
+    def moved_bytes(self, offset: Expr, dtype: torch.dtype) -> Array:
+        """What one block moves, counting sectors that are only partly used and short rows as slower."""
+        real = _times(np.minimum(self.tiles[axis], self.size(axis.size)) for axis in self.span(offset))
+        along = contiguous_axis(offset)
+        run = dtype.itemsize * (self.tiles[along] if along in self.tiles else 1)
+        return real * self.repeats(offset) * dtype.itemsize * (np.maximum(SECTOR / run, 1) + SECTOR / 4 / run)
+
+    def registers(self) -> Array:
+        """For each thread: the states, what stays live across loops, and the widest value in flight."""
+        held: Array = 0.0
+        for fold in self.graph.live_folds:
+            own = sum(
+                self.elements(s.var) * (self.tiles[fold.axis] if s in self.family.lanewise else 1) for s in fold.states
+            )
+            held = held + own if self.family.nesting[fold.axis] or self.family.dots else np.maximum(held, own)
+        accumulating = set(self.graph.steps.values())
+        flying: Array = 0.0
+        for node in self.graph.nodes:
+            if isinstance(node, Dot) and node not in accumulating:
+                held = held + self.elements(node)
+            elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
+                computed = any(isinstance(n, Dot | Var) and n.free >= set(self.span(node)) for n in walk(node))
+                flying = np.maximum(flying, self.elements(node) * (0.4 if computed and self.family.dots else 1))
+        loaded = sum(self.elements(f) * f.dtype.itemsize / 4 for f in self.fetches if f not in self.staged)
+        return (held + flying + loaded * 0.7) / self.threads + (30 if self.family.dots else 18)
+
+    def _is_staged(self, node: Expr) -> bool:
+        return node in self.operands and isinstance(stored_value(node), Fetch)
+
+    def shared_bytes(self) -> Array:
+        total: Array = 0.0
+        for fetch in self.staged:
+            copies = self.knobs["stages"] if self.loops(fetch.free) else 1
+            total = total + self.elements(fetch) * fetch.dtype.itemsize * copies
+        for side, dot in self.operands.items():
+            split_products = dot.products == "tf32x3"
+            if (side is dot.args[1] and not isinstance(side, Fetch)) or split_products:
+                total = total + self.elements(side) * side.dtype.itemsize * (
+                    2 if split_products and side is dot.args[1] else 0 if split_products else 1
+                )
+        return total
+
+    def matrix_us(self) -> Array:
+        total: Array = 0.0
+        for dot in self.family.dots:
+            rows, columns = (
+                _times(self.tiles[a] for a in self.span(side) if a is not dot.axis) for side in dot.args[:2]
+            )
+            groups = np.maximum(self.knobs["warps"] // 4, 1)
+            wide = (rows >= self.target.matrix_rows) & (self.knobs["warps"] >= 4)
+            # Operands come from shared memory, so the rate falls with the columns that each instruction covers.
+            own_columns = columns / np.maximum(groups * 64 / rows, 1)
+            share = np.where(wide, 1 / (1 + 20 / own_columns), 0.55 / (1 + 16 / rows + 16 / columns))
+            depth = self.tiles[dot.axis]
+            flops = 2 * rows * columns * (depth + 8) * self.repeats(*dot.args[:2])
+            total = total + flops / share / matrix_rate(dot.args[0].dtype, dot.products, self.target)
+        return total * self.target.processors
+
+    def arithmetic_us(self) -> Array:
+        plain: Array = 0.0
+        special: Array = 0.0
+        peeled = self.knobs.get("peel", 1)
+        edges = {c for fold in self.family.peelable for c in self.family.visibility[fold].facts}
+        for node in self.graph.nodes:
+            if isinstance(node, Collapse):
+                plain = plain + np.maximum(self.elements(node.args[0]), self.threads) * self.repeats(node.args[0])
+            elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
+                count = np.maximum(self.elements(node), self.threads) * self.repeats(node)
+                if node.op == "where":
+                    count = count * (np.where(peeled, 0.2, 3) if node.args[0] in edges else np.where(peeled, 0.3, 1))
+                plain = plain + count * (2 if node.dtype == torch.float64 else 1)
+                special = special + count * OPERATORS[node.op].special
+        for fold in self.graph.live_folds:
+            for state in fold.states:
+                if state.carried is not state.old:
+                    plain = plain + self.elements(state.var) * self.repeats(fold.axis)
+        copies = sum(self.elements(f) * f.dtype.itemsize / 4 * self.repeats(f) for f in self.fetches)
+        plain = plain + copies * np.where(self.knobs.get("tma", 0), 0.1, 0.6) + 30 * self.threads
+        return _softly_larger(plain / LANES, special / SPECIAL_LANES) / self.target.cycles_per_us
+
+    def waiting_us(self) -> Array:
+        """The time in which one block alone leaves its processor idle."""
+        total: Array = MEMORY_LATENCY_US + BLOCK_START_US + 0.3 * self.knobs.get("tma", 0)
+        for axis in self.family.nesting:
+            loads = [fetch for fetch in self.fetches if axis in fetch.free]
+            ahead = self.knobs["stages"] - 0.5 if any(fetch in self.staged for fetch in loads) else 1
+            total = total + self.repeats(axis) * (MEMORY_LATENCY_US / ahead if loads else BARRIER_US)
+        lanewise = {self.graph.steps[state.var] for state in self.family.lanewise}
+        for node in self.graph.nodes:
+            if isinstance(node, Collapse) and node not in lanewise:
+                total = total + self.repeats(node.args[0]) * BARRIER_US * (1 + (self.knobs["warps"] > 1))
+        return total
+
+    def memory_us(self, resident: Array) -> tuple[Array, Array]:
+        """The time of all blocks in device memory, and of one block in the cache."""
+        accesses = [(f.tensor, f.offset) for f in self.fetches] + [(s.tensor, s.offset) for s in self.graph.stores]
+        by_tensor: dict[Any, Array] = {}
+        for tensor, offset in accesses:
+            by_tensor[tensor] = by_tensor.get(tensor, 0.0) + self.moved_bytes(offset, tensor.dtype)
+        moved = sum(by_tensor.values())
+        live = moved * np.minimum(resident * self.target.processors, self.blocks)
+        device: Array = 0.0
+        for tensor, own in by_tensor.items():
+            once = self.size(tensor.span) * tensor.dtype.itemsize
+            passes = len({self.loops(offset.free) for t, offset in accesses if t is tensor})
+            missed = np.clip(live / self.target.cache_bytes - 0.5, 0, 1) * (passes - 1)
+            device = device + np.minimum(own * self.blocks, once * (1 + missed))
+        rate = min(self.target.cache_bytes_per_us / self.target.processors, PROCESSOR_BYTES * self.target.cycles_per_us)
+        return device / self.target.bytes_per_us, moved / rate
+
+    def merge_us(self) -> Array:
+        if self.family.split is None:
+            return 0.0
+        states = sum(_times(self.size(axis.size) for axis in s.var.axes) * 4 for s in self.family.split.states)
+        return LAUNCH_US + MEMORY_LATENCY_US + 2 * states * self.parts / self.target.bytes_per_us
+
+    def total_us(self) -> Array:
+        registers, shared, target = self.registers(), self.shared_bytes(), self.target
+        limits = [
+            target.registers / (registers * self.threads),
+            target.shared_bytes / (shared + 1024),
+            MOST_THREADS / self.threads,
+        ]
+        resident = np.minimum(np.floor(reduce(np.minimum, limits)), 32)
+        fits = (registers <= MOST_REGISTERS) & (resident >= 1) & np.logical_not(self.idle_parts)
+        resident = np.maximum(resident, 1)
+        device, cache = self.memory_us(resident)
+        matrix, arithmetic = self.matrix_us(), self.arithmetic_us()
+        each = np.ceil(self.blocks / target.processors)
+        warps = np.minimum(resident, each) * self.knobs["warps"]
+        # Few warps cannot fill a processor, nor hide one's arithmetic behind another's products.
+        arithmetic = arithmetic * np.maximum(6 / warps, 1)
+        busy = np.maximum(matrix, arithmetic) + np.minimum(matrix, arithmetic) * np.where(warps >= 8, 0.5, 1)
+        busy = _softly_larger(busy, cache)
+        waves = np.maximum(self.blocks / (target.processors * resident), 1)
+        waves = (waves + np.ceil(waves)) / 2
+        on_chip = _softly_larger(each * busy, waves * (self.waiting_us() + busy * 0.25))
+        return np.where(fits, LAUNCH_US + _softly_larger(device, on_chip) + self.merge_us(), np.inf)
+
+
+def _is_map(node: Expr) -> bool:
+    return isinstance(node, Map)
+
+
+def choices(family: Family, target: Target) -> list[Choice]:
+    """The members of the family that fit and are not hopeless, the fastest first."""
+    ranges = family.knobs(target)
+    table = np.array(list(product(*ranges.values())), dtype=np.float64)
+    times = np.broadcast_to(_Model(family, dict(zip(ranges, table.T, strict=True)), target).total_us(), len(table))
+    best = np.argsort(times, kind="stable")[:CHOICES_KEPT]
+    kept = best[np.isfinite(times[best]) & (times[best] <= SLOWEST_KEPT * times[best[0]])]
+    rows = zip(table[kept].astype(int).tolist(), times[kept].tolist(), strict=True)
+    return [Choice(family.name, dict(zip(ranges, row, strict=True)), time) for row, time in rows]

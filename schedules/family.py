@@ -1,0 +1,141 @@
+"""A family of kernels: a symbolic graph, and the knobs that give its symbols numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from nautilus.ir.build import TRUE
+from nautilus.ir.expr import Axis, Expr, is_map, walk
+from nautilus.ir.graph import Fold, Graph, Role, State
+from nautilus.ir.sizes import Bucket, power_of_two_above
+from nautilus.ir.target import Target
+from nautilus.ir.tile import Collapse, Dot, Inside, Var
+from nautilus.schedules.masks import Visibility, visibility
+from nautilus.schedules.nest import Nest
+
+SPLIT = "split"  # the knob that counts the parts of a split reduction, and the axis that numbers them
+SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 16384
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """If `split` is one of the graph's folds, blocks share its loop and a second kernel merges their results."""
+
+    nest: Nest
+    graph: Graph
+    bucket: Bucket
+    split: Fold | None = None
+
+    @cached_property
+    def name(self) -> str:
+        roles = [f"{axis.name}:{role}" for axis, role in self.graph.roles.items() if role != Role.POINT]
+        return " ".join([*roles, *([SPLIT] if self.split else [])]) or "scalar"
+
+    @cached_property
+    def dots(self) -> list[Dot]:
+        return [node for node in self.graph.nodes if isinstance(node, Dot)]
+
+    @cached_property
+    def matrix_axes(self) -> frozenset[Axis]:
+        spanned = (axis for dot in self.dots for axis in (*dot.free, dot.axis))
+        return frozenset(axis for axis in spanned if self.graph.roles[axis] != Role.POINT)
+
+    @cached_property
+    def visibility(self) -> dict[Fold, Visibility]:
+        return {fold: visibility(self.graph, fold) for fold in self.graph.live_folds}
+
+    @cached_property
+    def peelable(self) -> list[Fold]:
+        """The folds whose masks cost arithmetic beside a product, where a mask on a load would cost none."""
+
+        def selects(fold: Fold) -> bool:
+            nodes = list(walk(*(self.graph.steps[state.var] for state in fold.states)))
+            edges = (Inside(fold.axis), *self.visibility[fold].facts)
+            return any(is_map(node, "where") and not set(edges).isdisjoint(walk(node.args[0])) for node in nodes)
+
+        return [fold for fold in self.graph.live_folds if fold.axis in self.matrix_axes and selects(fold)]
+
+    @cached_property
+    def lanewise(self) -> set[State]:
+        """States that each lane keeps for itself, so that lanes are joined once after the loop and not at each step."""
+        found = set()
+        for fold in self.graph.live_folds:
+            for state in fold.states:
+                others = (part for s in fold.states if s is not state for part in (s.term, s.carried))
+                step = self.graph.steps[state.var]
+                shared = not {state.var, state.old}.isdisjoint(walk(*others))
+                if (
+                    isinstance(step, Collapse)
+                    and state.lanewise
+                    and not shared
+                    and not self._follows_product(step, fold)
+                ):
+                    found.add(state)
+        return found
+
+    def _follows_product(self, step: Expr, fold: Fold) -> bool:
+        inner = (n for n in walk(step) if isinstance(n, Dot | Var) and fold.axis in n.free)
+        return any(inner) and fold.axis in self.matrix_axes
+
+    def knob_of(self, axis: Axis) -> str:
+        """Passes over the same data share a tile size."""
+
+        def kind(a: Axis) -> tuple[Any, ...]:
+            return a.size, self.graph.roles[a], a in self.matrix_axes, self.nesting.get(a)
+
+        loops = self.graph.axes(Role.LOOP)
+        return next(a for a in loops if kind(a) == kind(axis)).name if axis in loops else axis.name
+
+    @cached_property
+    def nesting(self) -> dict[Axis, frozenset[Axis]]:
+        """For each loop, the loops around it."""
+        around = {axis: frozenset[Axis]() for axis in self.graph.axes(Role.SWEEP)}
+        for fold in sorted(self.graph.folds, key=lambda fold: int(fold.axis.name[1:])):
+            loops = {axis for state in fold.states for axis in state.var.axes if axis in around}
+            around[fold.axis] = frozenset(loops).union(*(around[axis] for axis in loops))
+        return around
+
+    def covering_tile(self, axis: Axis) -> int:
+        least = SMALLEST_MATRIX if axis in self.matrix_axes else 1 if self.graph.roles[axis] == Role.TILED else 2
+        return max(power_of_two_above(self.bucket.largest(axis.size)), least)
+
+    def tile(self, axis: Axis, knobs: Mapping[str, Any]) -> Any:
+        """The tile size under `knobs`, which hold numbers or arrays of them."""
+        role = self.graph.roles.get(axis, Role.POINT)
+        return (
+            1 if role == Role.POINT else self.covering_tile(axis) if role == Role.WHOLE else knobs[self.knob_of(axis)]
+        )
+
+    def knobs(self, target: Target) -> dict[str, list[int]]:
+        found = {self.knob_of(a): self._tile_sizes(a) for a in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP)}
+        in_loops = any(axis in self.nesting for dot in self.dots for axis in (*dot.free, dot.axis))
+        found["warps"] = [2, 4, 8] if self.dots else [1, 2, 4, 8, 16, 32]
+        found["stages"] = [2, 3, 4, 6] if in_loops else [1]
+        if self.dots and target.has_tma:
+            found["tma"] = [0, 1]
+        if not self.dots:
+            found["stream"] = [0, 1]
+        if any(self.visibility[f].clear.bounded or self._may_overhang(f.axis, found) for f in self.peelable):
+            found["peel"] = [1, 0]
+        if any(seen.needed is not TRUE for seen in self.visibility.values()):
+            found["skip"] = [0, 1]
+        if self.split:
+            most = self.bucket.typical(self.split.axis.size) // SMALLEST_MATRIX
+            found[SPLIT] = [n for n in (2, 3, 4, 8, 16, 32, 64, 128, 256, 1024) if n <= max(most, 2)]
+        return found
+
+    def _may_overhang(self, axis: Axis, knobs: Mapping[str, list[int]]) -> bool:
+        return not isinstance(axis.size, int) or axis.size % knobs[self.knob_of(axis)][-1] != 0
+
+    def _tile_sizes(self, axis: Axis) -> list[int]:
+        least, most = (1 if self.graph.roles[axis] == Role.TILED else 2), LARGEST_TILE
+        if axis in self.matrix_axes:
+            only_summed = all(axis not in dot.free for dot in self.dots)
+            least, most = SMALLEST_MATRIX, LONGEST_PRODUCT if only_summed else LARGEST_MATRIX
+        elif self.dots:
+            least, most = min(32, self.covering_tile(axis)), 128
+        most = min(most, self.covering_tile(axis))
+        return [1 << n for n in range(most.bit_length()) if 1 << n >= least]

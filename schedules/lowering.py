@@ -1,0 +1,180 @@
+"""From a symbolic graph and numbers for its tiles to a tile program."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from nautilus.ir.affine import linear
+from nautilus.ir.build import TRUE, Rewriter, apply, cast, const, where
+from nautilus.ir.expr import Axis, Const, Expr, in_order, is_map, tensors_read
+from nautilus.ir.graph import Fold, Graph, Role, State
+from nautilus.ir.ops import REDUCERS, identity
+from nautilus.ir.sizes import Bucket, ceil_div, exact_quotient
+from nautilus.ir.tile import BLOCK, Assign, Collapse, Enter, Inside, Kernel, Loop, Store, Var, When
+from nautilus.schedules.blocks import accumulated
+from nautilus.schedules.emitter import Emitter, contracted, tidied
+from nautilus.schedules.family import SPLIT, Family
+from nautilus.schedules.grid import block_starts
+
+GENERATOR_KNOBS = ("warps", "stages", "tma", "stream")
+
+
+class _Lowering:
+    def __init__(self, family: Family, graph: Graph, knobs: Mapping[str, int], bucket: Bucket) -> None:
+        self.family, self.graph, self.knobs, self.bucket = family, graph, knobs, bucket
+        self.tiles = {axis: family.tile(axis, knobs) for axis in graph.roles}
+        self.tensors = list(dict.fromkeys([*tensors_read(*graph.nodes), *(store.tensor for store in graph.stores)]))
+        taken = {BLOCK.name, *(axis.name for axis in self.tiles), *(tensor.name for tensor in self.tensors)}
+        self.out = Emitter(self.tiles, taken, lambda var: self._fold(graph.fold_of[var]))
+        self.out.changes_here(BLOCK)
+        self.out.bind({Inside(a): TRUE for a, tile in self.tiles.items() if exact_quotient(a.size, tile) is not None})
+        self.starts: dict[Axis, Expr] = {}
+        self.contract = Rewriter(after=contracted)
+
+    def value(self, expr: Expr) -> Expr:
+        return self.out.value(self.contract(expr))
+
+    def kernel(self, name: str, notes: tuple[str, ...]) -> Kernel:
+        blocks, starts = block_starts(self.family, self.graph, self.tiles, self.bucket)
+        for axis, start in starts.items():
+            self.starts[axis] = self.out.name(start, f"{axis.name}_start") if self.tiles[axis] > 1 else axis
+            self.out.emit(Enter(axis, self.starts[axis] if self.tiles[axis] > 1 else start))
+        for axis in self.graph.axes(Role.WHOLE):
+            self.out.emit(Enter(axis, const(0)))
+        stores = list(self.graph.stores)
+        for axis in self.graph.axes(Role.SWEEP):
+            with self.out.nested() as body:
+                self.out.changes_here(axis)
+                self._store([store for store in stores if axis in store.offset.free])
+            self.out.emit(Loop(axis, const(0), const(axis.size), tuple(body)))
+            stores = [store for store in stores if axis not in store.offset.free]
+        self._store(stores)
+        knobs = {knob: self.knobs[knob] for knob in GENERATOR_KNOBS if knob in self.knobs}
+        return Kernel(
+            name, tuple(self.tensors), self.tiles, blocks, tidied(self.out.scopes[0].body), knobs, notes=notes
+        )
+
+    def _store(self, stores: list[Store]) -> None:
+        ready = []
+        for store in stores:  # an update in place reads everything before it writes anything
+            offset, value, mask = map(self.value, (store.offset, store.value, store.mask))
+            for axis, start in self.starts.items():
+                if axis not in store.offset.free and not store.scatter:
+                    mask &= apply("eq", start, 0)
+            ready.append(replace(store, offset=self.out.spread(offset, value.free | mask.free), value=value, mask=mask))
+        for store in ready:
+            self.out.emit(store)
+
+    def _fold(self, fold: Fold) -> None:
+        out = self.out
+        around = (axis for state in fold.states for axis in state.var.axes)
+        with out.hoisted(max((out.depths.get(axis, 0) for axis in around), default=0)):
+            held = {}
+            for state in fold.states:
+                axes = state.var.axes | ({fold.axis} if state in self.family.lanewise else set())
+                held[state] = out.variable(state.var.name, state.var.dtype, axes)
+                out.emit(
+                    Assign(
+                        held[state], const(identity(REDUCERS[state.reducer].combine, state.var.dtype), state.var.dtype)
+                    )
+                )
+            for start, stop, facts in self._stretches(fold):
+                with out.nested() as body:
+                    out.changes_here(fold.axis)
+                    out.bind(facts)
+                    self._skippable_step(fold, held)
+                out.emit(Loop(fold.axis, start, stop, tuple(body)))
+                out.changes_here(*held.values())
+            for state, var in held.items():
+                result = out.name(Collapse(state.reducer, fold.axis, var), "total") if fold.axis in var.axes else var
+                out.bind({state.var: result})
+
+    def _skippable_step(self, fold: Fold, held: Mapping[State, Var]) -> None:
+        needed = self.family.visibility[fold].needed
+        if needed is TRUE or not self.knobs.get("skip"):
+            self._step(fold, held)
+            return
+        anywhere = cast(needed & self.out.inside(needed.free), torch.int32)
+        for axis in in_order(self.out.span(needed)):
+            anywhere = Collapse("max", axis, anywhere)
+        condition = self.value(anywhere > 0)
+        with self.out.nested() as body:
+            self.out.changes_here(fold.axis)
+            self._step(fold, held)
+        self.out.emit(When(condition, tuple(body)))
+
+    def _step(self, fold: Fold, held: Mapping[State, Var]) -> None:
+        out = self.out
+        out.changes_here(*held.values())
+        out.bind({state.old: var for state, var in held.items()})
+        updates = []
+        for state, var in held.items():
+            step = self.graph.steps[state.var]
+            new = self.value(accumulated(state.reducer, state.carried, step.args[0] if fold.axis in var.axes else step))
+            out.bind({state.var: new})
+            updates.append(Assign(var, new))
+        for update in updates:
+            out.emit(update)
+
+    def _stretches(self, fold: Fold) -> list[tuple[Expr, Expr, Mapping[Expr, Expr]]]:
+        """Loops that together cover the tiles that can matter. Only the ones at an edge pay for the masks."""
+        axis, tile, seen = fold.axis, self.tiles[fold.axis], self.family.visibility[fold]
+        name = self._scalar
+        start, stop = const(0), const(axis.size)
+        if seen.visible.first:
+            start = apply("min", apply("max", self._extreme("min", seen.visible.first), 0), stop) // tile * tile
+        if seen.visible.last:
+            stop = apply("max", apply("min", self._extreme("max", seen.visible.last), stop - 1) + 1, 0)
+        if fold is self.family.split:
+            share = ceil_div(ceil_div(axis.size, tile), self.knobs[SPLIT]) * tile
+            part = next(a for a in self.graph.roles if a.name == SPLIT)
+            start, stop = apply("max", start, part * share), apply("min", stop, (part + 1) * share)
+        start, stop = name(start, f"{axis.name}_first"), name(stop, f"{axis.name}_stop")
+        ragged = self.value(Inside(axis)) is not TRUE
+        if not self.knobs.get("peel") or fold not in self.family.peelable or not (ragged or seen.clear.bounded):
+            return [(start, stop, {})]
+        stretches: list[tuple[Expr, Expr, Mapping[Expr, Expr]]] = []
+        clear_start, clear_stop = start, stop
+        if seen.clear.first:
+            earliest = apply("min", apply("max", self._extreme("max", seen.clear.first), 0), stop)
+            clear_start = name(apply("max", start, (earliest + (tile - 1)) // tile * tile), f"{axis.name}_clear")
+            stretches.append((start, clear_start, {}))
+        if seen.clear.last:
+            clear_stop = apply("min", self._extreme("min", seen.clear.last), stop - 1) + 1
+        if ragged or seen.clear.last or seen.visible.last:
+            clear_stop = name(apply("max", clear_start, clear_stop // tile * tile), f"{axis.name}_edge")
+        stretches.append((clear_start, clear_stop, {**seen.facts, Inside(axis): TRUE}))
+        return stretches if clear_stop is stop else [*stretches, (clear_stop, stop, {})]
+
+    def _scalar(self, expr: Expr, hint: str) -> Expr:
+        value = self.value(expr)
+        return self.out.name(value, hint) if value.args else value
+
+    def _extreme(self, op: str, bound: Expr) -> Expr:
+        """The least or greatest value of a row's bound over the block's tiles, or something beyond it."""
+        if not self.out.span(bound):
+            return bound
+        form, opposite = linear(bound), "min" if op == "max" else "max"
+        if isinstance(bound, Axis) and bound in self.starts:
+            return self.starts[bound] + (self.tiles[bound] - 1 if op == "max" else 0)
+        if form.terms != {bound: 1} or form.constant != 0:
+            if all(isinstance(step, int) for step in form.terms.values()):
+                terms = (self._extreme(op if step > 0 else opposite, atom) * step for atom, step in form.terms.items())
+                return sum(terms, const(form.constant))
+        elif is_map(bound, "max", "min") or (is_map(bound, "floordiv") and _is_positive(bound.args[1])):
+            return bound.with_args(tuple(self._extreme(op, arg) for arg in bound.args))
+        for axis in in_order(self.out.span(bound)):
+            bound = Collapse(op, axis, where(Inside(axis), bound, identity(op, bound.dtype)))
+        return bound
+
+
+def _is_positive(expr: Expr) -> bool:
+    return isinstance(expr, Const) and bool(expr.value > 0)
+
+
+def lower(
+    family: Family, graph: Graph, knobs: Mapping[str, int], bucket: Bucket, name: str, notes: tuple[str, ...]
+) -> Kernel:
+    """`graph` is the family's own, or for a split the one that stores partial results."""
+    return _Lowering(family, graph, knobs, bucket).kernel(name, notes)

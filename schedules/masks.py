@@ -1,0 +1,174 @@
+"""Loop bounds from masks: the stretch of a loop that can matter, and the stretch in which no mask bites."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import z3
+
+from nautilus.ir import smt
+from nautilus.ir.affine import linear
+from nautilus.ir.build import FALSE, TRUE, apply, conjuncts, const, joined
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, is_const, is_map, walk
+from nautilus.ir.graph import Fold, Graph
+from nautilus.ir.ops import REDUCERS, identity
+from nautilus.ir.sizes import at_most
+from nautilus.ir.tile import Collapse, Dot, Inside, Var
+from nautilus.schedules.assume import under_mask
+
+
+@dataclass(frozen=True)
+class Interval:
+    """A condition holds only from `first` to `last` inclusive; None is no bound. If `exact`, it holds all through."""
+
+    first: Expr | None = None
+    last: Expr | None = None
+    exact: bool = False
+
+    def __and__(self, other: "Interval") -> "Interval":
+        first, last = _tighter("max", self.first, other.first), _tighter("min", self.last, other.last)
+        return Interval(first, last, self.exact and other.exact)
+
+    def __or__(self, other: "Interval") -> "Interval":
+        first = self.first and other.first and apply("min", self.first, other.first)
+        last = self.last and other.last and apply("max", self.last, other.last)
+        no_gap = self.first is other.first is None or self.last is other.last is None
+        return Interval(first, last, self.exact and other.exact and no_gap)
+
+    @property
+    def bounded(self) -> bool:
+        return self.first is not None or self.last is not None
+
+
+def _tighter(op: str, a: Expr | None, b: Expr | None) -> Expr | None:
+    return apply(op, a, b) if a and b else a or b
+
+
+EVERYWHERE = Interval(exact=True)
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Outside `visible` a fold's steps change nothing. Inside `clear`, `facts` hold. A tile of data may be `needed`."""
+
+    visible: Interval
+    clear: Interval
+    facts: Mapping[Expr, Expr]
+    needed: Expr
+
+
+def _at_least(value: Expr, bound: Expr, axis: Axis) -> Interval:
+    """Where `value >= bound`, for a bound that is free of `axis`."""
+    form = linear(value)
+    running = [atom for atom in form.terms if axis in atom.free]
+    if len(running) != 1 or not isinstance(step := form.terms[running[0]], int):
+        return Interval()
+    atom, slack = running[0], form.without(running[0]).expr() - bound
+    if step > 0:
+        least = -(slack // step)
+        if atom is axis:
+            return Interval(first=least, exact=True)
+        return _at_least(atom.args[0], least * atom.args[1], axis) if _divides(atom) else Interval()
+    most = slack // -step
+    if atom is axis:
+        return Interval(last=most, exact=True)
+    if is_map(atom, "abs"):
+        return _at_least(atom.args[0], -most, axis) & _at_least(-atom.args[0], -most, axis)
+    return _at_least(-atom.args[0], 1 - (most + 1) * atom.args[1], axis) if _divides(atom) else Interval()
+
+
+def _divides(atom: Expr) -> bool:
+    return is_map(atom, "floordiv") and isinstance(atom.args[1], Const) and at_most(1, atom.args[1].value)
+
+
+def _interval(condition: Expr, axis: Axis) -> Interval:
+    if not isinstance(condition, Map):
+        return Interval()
+    if condition.op in ("and", "or"):
+        first, second = (_interval(arg, axis) for arg in condition.args)
+        return first & second if condition.op == "and" else first | second
+    if condition.op not in ("lt", "le", "eq") or condition.args[0].dtype != torch.int64:
+        return Interval()
+    gap = condition.args[1] - condition.args[0]
+    found = _at_least(gap, const(int(condition.op == "lt")), axis)
+    return found & _at_least(-gap, const(0), axis) if condition.op == "eq" else found
+
+
+def refute(condition: Expr, axis: Axis, found: Interval) -> str | None:
+    """None if z3 proves that `found` is right for `condition` at all sizes. Otherwise, why not."""
+    with smt.LOCK:
+        encode = smt.Encoder()
+        limits = [encode(found.first) <= encode(axis)] if found.first else []
+        limits += [encode(axis) <= encode(found.last)] if found.last else []
+        holds, between = encode(condition), z3.And(limits)
+        return encode.refute(holds == between if found.exact else z3.Implies(holds, between))
+
+
+@lru_cache(maxsize=1024)
+def interval(condition: Expr, axis: Axis) -> Interval:
+    """The proved interval of `axis` in which `condition` can hold."""
+    found = _interval(condition, axis)
+    return found if found.bounded and refute(condition, axis, found) is None else Interval()
+
+
+def _negated(condition: Expr) -> Expr:
+    if isinstance(condition, Map) and condition.op in ("and", "or"):
+        return apply("or" if condition.op == "and" else "and", *map(_negated, condition.args))
+    return condition.args[0] if is_map(condition, "not") else ~condition
+
+
+def _pushed(condition: Expr) -> Expr:
+    """`condition` with its negations moved inwards."""
+    if is_map(condition, "not"):
+        return _negated(_pushed(condition.args[0]))
+    return condition.with_args(tuple(map(_pushed, condition.args))) if is_map(condition, "and", "or") else condition
+
+
+def _changes_nothing(step: Expr, facts: Mapping[Expr, Expr]) -> bool:
+    if isinstance(step, Dot):
+        return any(is_const(under_mask(side, facts), 0) for side in step.args[:2])
+    assert isinstance(step, Collapse)
+    return is_const(under_mask(step.args[0], facts), identity(REDUCERS[step.op].combine, step.dtype))
+
+
+def _requirements(step: Expr, axis: Axis) -> list[Expr]:
+    """Conditions that must all hold for an element to matter to `step`."""
+    found = []
+    for condition in dict.fromkeys(node.args[0] for node in walk(step) if is_map(node, "where")):
+        if axis in condition.free and not isinstance(condition, Inside):
+            for hidden, shown in ((FALSE, condition), (TRUE, ~condition)):
+                if _changes_nothing(step, {condition: hidden, Inside(axis): TRUE}):
+                    found += conjuncts(_pushed(shown))
+    return found
+
+
+def _is_cheap(condition: Expr) -> bool:
+    return not any(isinstance(node, Var | Dot | Collapse) for node in walk(condition))
+
+
+def _all(conditions: Iterable[Expr]) -> Expr:
+    return joined("and", dict.fromkeys(conditions), TRUE)
+
+
+def visibility(graph: Graph, fold: Fold) -> Visibility:
+    axis = fold.axis
+    required = [list(filter(_is_cheap, _requirements(graph.steps[state.var], axis))) for state in fold.states]
+    visible: Interval | None = None
+    for conditions in required:
+        own = EVERYWHERE
+        for condition in conditions:
+            own &= interval(condition, axis)
+        visible = own if visible is None else visible | own
+    clear, facts = EVERYWHERE, dict[Expr, Expr]()
+    for condition in dict.fromkeys(c for conditions in required for c in conditions):
+        if (found := interval(condition, axis)).exact:
+            clear &= found
+            facts |= {condition: TRUE, ~condition: FALSE, _negated(condition): FALSE}
+    of_data = [[c for c in conditions if c not in facts and _reads_memory(c)] for conditions in required]
+    needed = joined("or", dict.fromkeys(map(_all, of_data)), TRUE)
+    return Visibility(visible or EVERYWHERE, clear, facts, needed)
+
+
+def _reads_memory(condition: Expr) -> bool:
+    return any(isinstance(node, Fetch) for node in walk(condition))

@@ -1,0 +1,58 @@
+"""Finding matrix products in sums."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from nautilus.ir.build import cast, const, factors, joined
+from nautilus.ir.expr import Axis, Expr, Fetch, Load, Reduce, is_map
+from nautilus.ir.ops import holds_exactly
+
+
+def sides(body: Expr, axis: Axis) -> list[frozenset[Axis]]:
+    """The other axes of each factor that runs with `axis`."""
+    return [factor.free - {axis} for factor in factors(body) if axis in factor.free]
+
+
+def is_contraction(node: Expr) -> bool:
+    """Whether `node` is a sum of products in which one factor is reused along an axis of another."""
+    return isinstance(node, Reduce) and node.op == "sum" and len(set(sides(node.body, node.axis))) > 1
+
+
+def stored_value(operand: Expr) -> Expr:
+    """`operand` without the cast that only widens it."""
+    widens = is_map(operand, "cast") and holds_exactly(operand.dtype, operand.args[0].dtype)
+    return operand.args[0] if widens else operand
+
+
+def _is_stored(operand: Expr) -> bool:
+    return isinstance(stored_value(operand), Fetch | Load)
+
+
+def matrix_operands(
+    body: Expr, axis: Axis, tiled: Sequence[Axis], operands: torch.dtype | None, size_of: Callable[[Axis], int]
+) -> tuple[Expr, Expr] | None:
+    """`body` as left(row, axis)·right(axis, column) for the tensor cores, with row before column in `tiled`."""
+    own = [other for other in tiled if other in body.free and other is not axis]
+    if body.dtype != torch.float32 or len(own) != 2 or not is_map(body, "mul"):
+        return None
+    row, column = own
+    parts = factors(body)
+    if any(row in part.free and column in part.free for part in parts):
+        return None
+    left, right = ([part for part in parts if side in part.free] for side in own)
+    as_written = not any(row in arg.free and column in arg.free for arg in body.args)
+    if as_written and operands == torch.float16:
+        # Another grouping could overflow float16 where the user's does not.
+        left, right = ([arg for arg in body.args if side in arg.free] for side in own)
+    else:
+        # A shared factor joins the side that is computed anyway, or else the smaller one.
+        host = min((left, row), (right, column), key=lambda s: (len(s[0]) == 1 and _is_stored(s[0][0]), size_of(s[1])))
+        host[0].extend(part for part in parts if row not in part.free and column not in part.free)
+        operands = None if operands == torch.float16 else operands
+    pair = [joined("mul", side, const(1, body.dtype)) for side in (left, right)]
+    if any(axis not in side.free for side in pair):
+        return None
+    exact = (t for t in (torch.bfloat16, torch.float16) if all(holds_exactly(t, stored_value(s).dtype) for s in pair))
+    dtype = operands or next(exact, torch.float32)
+    return cast(pair[0], dtype), cast(pair[1], dtype)

@@ -1,0 +1,160 @@
+"""Cutting a program into regions: groups of stored tensors, each written out down to other stored tensors."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+
+import sympy
+
+from nautilus.ir.algebra import Call, Definition, Program, Update, View, axes_of
+from nautilus.ir.build import Rewriter, load, substitute
+from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Tensor, walk
+from nautilus.ir.printer import show_program
+from nautilus.schedules.products import is_contraction
+from nautilus.schedules.storage import MOST_NODES, MOST_REDUCTIONS, Inliner, live_steps, stored_tensors
+
+Member = Definition | Update
+MOST_OUTPUTS = 6
+
+
+def partition(program: Program) -> list[Program | View | Call]:
+    """Regions and host steps in running order. No step of a region reads another step of it."""
+    steps = live_steps(program)
+    stored = stored_tensors(program, steps)
+    inline = Inliner()
+    parts: list[list[Member] | View | Call] = []
+    for step in steps:
+        if isinstance(step, Update):
+            index = tuple(map(inline, step.index))
+            parts += _safe_update(replace(step, index=index, body=inline(step.body), mask=inline(step.mask)))
+        elif not isinstance(step, Definition):
+            parts.append(step)
+        elif step.tensor not in stored:
+            inline.bodies[step.tensor] = replace(step, body=inline(step.body))
+        else:
+            step = replace(step, body=inline(step.body))
+            last = parts[-1] if parts else None
+            if isinstance(last, list) and can_share_kernel(last, joining := _reading_through(last, step)):
+                last.append(joining)
+            else:
+                parts.append([step])
+    return [region_of(part, program) if isinstance(part, list) else part for part in parts]
+
+
+def _safe_update(step: Update) -> list[list[Member]]:
+    """Blocks run in any order, so what an update reads of its own target elsewhere is first put aside."""
+    axes = axes_of(axis.size for axis in step.axes)
+    positional = dict(zip(step.axes, axes, strict=True))
+    parts = [substitute(part, positional) for part in (step.body, step.mask, *step.index)]
+    own = load(step.tensor, parts[2:]) if all(isinstance(i, Axis | Const) for i in parts[2:]) else None
+    before: list[list[Member]] = []
+    for n, part in enumerate(parts):
+        reads = [node for node in walk(part) if isinstance(node, Load) and node.tensor == step.tensor]
+        if any(node is not own for node in reads):
+            aside = Tensor.dense(
+                f"{step.tensor.name}_next{abs(part.order) % 10**8}", (a.size for a in axes), part.dtype
+            )
+            before.append([Definition(aside, part, step.origin)])
+            parts[n] = load(aside, axes)
+    return [*before, [replace(step, axes=axes, body=parts[0], mask=parts[1], index=tuple(parts[2:]))]]
+
+
+def _reading_through(group: Sequence[Member], step: Definition) -> Definition:
+    """`step` computing for itself what it reads of `group`, where the block that stores a value has it at hand."""
+    inline = Inliner()
+    in_products = {n for node in walk(step.body) if is_contraction(node) for n in walk(node)}
+    for other in group:
+        if isinstance(other, Definition):
+            loads = [node for node in walk(step.body) if isinstance(node, Load) and node.tensor == other.tensor]
+            cheap = not any(isinstance(node, Reduce) for node in walk(other.body))
+
+            def at_hand(node: Load, axes: tuple[Axis, ...] = other.axes, cheap: bool = cheap) -> bool:
+                def same(index: Expr, axis: Axis) -> bool:
+                    reduced = isinstance(index, Axis) and index not in step.axes and cheap and node not in in_products
+                    return index is axis or axis.size == 1 or reduced
+
+                return all(map(same, node.args, axes))
+
+            if all(map(at_hand, loads)):
+                inline.bodies[other.tensor] = other
+    return replace(step, body=inline(step.body))
+
+
+def can_share_kernel(group: Sequence[Member], step: Member) -> bool:
+    """Whether the two are independent, lie over nested sets of axes, and have work or memory traffic in common."""
+    members = [*group, step]
+    if any(isinstance(member, Update) or member.tensor.numel == 0 for member in members) or len(members) > MOST_OUTPUTS:
+        return False
+    spans = sorted(({axis for axis in member.axes if axis.size != 1} for member in members), key=len)
+    if any(member.tensor in step.reads for member in group) or not all(span <= spans[-1] for span in spans):
+        return False
+    theirs, mine = set(walk(*(member.body for member in group))), set(walk(step.body))
+    reductions = [node for node in theirs | mine if isinstance(node, Reduce)]
+    if len(theirs | mine) > MOST_NODES or len(reductions) > MOST_REDUCTIONS:
+        return False
+    read = (
+        {node.tensor for node in theirs if isinstance(node, Load)}
+        if not any(map(is_contraction, reductions))
+        else set()
+    )
+    return any(
+        isinstance(n, Load | Reduce)
+        and n.free
+        and (n in theirs or (getattr(n, "tensor", None) in read and _same_rows(n, theirs)))
+        for n in mine
+    )
+
+
+def _same_rows(node: Expr, others: set[Expr]) -> bool:
+    """Whether a load among `others` differs from `node` only where one of the two runs over a reduction."""
+    assert isinstance(node, Load)
+
+    def agree(a: Expr, b: Expr) -> bool:
+        return a is b or any(isinstance(index, Axis) and index.name[0] == "r" for index in (a, b))
+
+    twins = (other for other in others if isinstance(other, Load) and other.tensor == node.tensor)
+    return any(
+        all(map(agree, node.args, twin.args)) and any(a is b for a, b in zip(node.args, twin.args, strict=True))
+        for twin in twins
+    )
+
+
+def region_of(steps: Sequence[Member], whole: Program) -> Program:
+    tensors = list(dict.fromkeys(tensor for step in steps for tensor in step.reads))
+    outputs = tuple(step.tensor for step in steps if isinstance(step, Definition))
+    nodes = list(walk(*(part for step in steps for part in _expressions(step))))
+    sizes = [
+        *(size for tensor in (*tensors, *outputs) for size in (*tensor.shape, *tensor.strides)),
+        *(axis.size for step in steps for axis in step.axes),
+        *(node.axis.size for node in nodes if isinstance(node, Reduce)),
+        *(node.value for node in nodes if isinstance(node, Const)),
+    ]
+    symbols = dict.fromkeys(
+        s for size in sizes if isinstance(size, sympy.Expr) for s in sorted(size.free_symbols, key=str)
+    )
+    bucket = replace(whole.bucket, hints={symbol: whole.bucket.hints[symbol] for symbol in symbols})
+    return Program(steps[-1].tensor.name, (*tensors, *symbols), tuple(steps), outputs, bucket)
+
+
+def _expressions(step: Member) -> list[Expr]:
+    return [step.body, step.mask, *step.index] if isinstance(step, Update) else [step.body]
+
+
+def region_key(region: Program) -> str:
+    """The same for regions that differ only in the names of their tensors."""
+    tensors = [value for value in (*region.inputs, *region.outputs) if isinstance(value, Tensor)]
+    names = {tensor: replace(tensor, name=f"t{n}") for n, tensor in enumerate(tensors)}
+    rename = Rewriter(after=lambda node: Load(names[node.tensor], node.args) if isinstance(node, Load) else node)
+    steps: list[Member] = []
+    for step in region.steps:
+        assert isinstance(step, Definition | Update)
+        step = replace(step, tensor=names[step.tensor], body=rename(step.body))
+        steps.append(
+            replace(step, mask=rename(step.mask), index=tuple(map(rename, step.index)))
+            if isinstance(step, Update)
+            else step
+        )
+    inputs = tuple(names.get(value, value) if isinstance(value, Tensor) else value for value in region.inputs)
+    text = show_program(Program("region", inputs, tuple(steps), ()))
+    limits = [region.bucket.limit(symbol) for symbol in region.bucket.hints]
+    return hashlib.sha256(f"{text}{limits}".encode()).hexdigest()[:32]

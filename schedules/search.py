@@ -1,0 +1,92 @@
+"""The search over a region: which variant of its algebra, and where to cut it, by branch and bound."""
+
+import math
+from collections.abc import Sequence
+
+from nautilus.errors import Unsupported
+from nautilus.ir.algebra import Program
+from nautilus.ir.space import Plan, Setting, Space, Variant
+from nautilus.schedules.cuts import Cut, Cuts
+from nautilus.schedules.regions import region_key
+from nautilus.schedules.stage import SLACK, StageSearch
+
+MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT = 10, 60, 4
+PLAN_SLACK = 1.3
+
+
+class _Search:
+    def __init__(self, region: Program, variants: Sequence[Variant], setting: Setting, exhaustive: bool) -> None:
+        self.setting, self.exhaustive = setting, exhaustive
+        self.cuts = {variant: Cuts(region, variant) for variant in variants}
+        self.stages: dict[object, StageSearch] = {}
+        self.seen: set[tuple[StageSearch, ...]] = set()
+        self.frontier: list[tuple[float, Variant, frozenset[Cut], tuple[StageSearch, ...]]] = []
+        self.plans: list[Plan] = []
+        self.pruned: list[str] = []
+
+    def offer(self, variant: Variant, chosen: frozenset[Cut]) -> None:
+        stages = []
+        for program in self.cuts[variant].stages(chosen):
+            if program.steps not in self.stages:
+                self.stages[program.steps] = StageSearch(program, self.setting, math.inf if self.exhaustive else SLACK)
+            stages.append(self.stages[program.steps])
+        if tuple(stages) not in self.seen:
+            self.seen.add(tuple(stages))
+            self.frontier.append((sum(stage.floor_us for stage in stages), variant, chosen, tuple(stages)))
+
+    def name(self, variant: Variant, chosen: frozenset[Cut]) -> str:
+        stored = [str(n) for n, cut in enumerate(self.cuts[variant].candidates) if cut in chosen]
+        return variant.name + (f", storing {'+'.join(stored)}" if stored else "")
+
+    def run(self) -> None:
+        for variant in self.cuts:
+            self.offer(variant, frozenset())
+        best, searched = math.inf, 0
+        while self.frontier:
+            self.frontier.sort(key=lambda entry: (bool(entry[2]), entry[0]))
+            floor, variant, chosen, stages = self.frontier.pop(0)
+            name = self.name(variant, chosen)
+            if not self.exhaustive and (floor > best or (self.plans and searched >= MOST_PLANS_SEARCHED)):
+                why = f"needs {floor:.3g} µs at least" if floor > best else "is past the bound on plans"
+                self.pruned.append(f"plan [{name}] {why}")
+                continue
+            searched += 1
+            estimate = self.consider(name, variant, stages)
+            # Cut further only where cutting has paid so far.
+            if self.exhaustive or estimate <= PLAN_SLACK * best or not chosen:
+                for cut in self.cuts[variant].candidates:
+                    if cut not in chosen and (self.exhaustive or len(self.seen) < MOST_PLANS_BOUNDED):
+                        self.offer(variant, chosen | {cut})
+            best = min(best, estimate)
+
+    def consider(self, name: str, variant: Variant, stages: tuple[StageSearch, ...]) -> float:
+        try:
+            found = tuple(stage.stage for stage in stages)
+        except Unsupported as reason:
+            self.pruned.append(f"plan [{name}]: {reason}")
+            return math.inf
+        repairs = dict.fromkeys(line for stage in stages for line in stage.repairs)
+        self.plans.append(Plan(name, found, (*variant.rules, *repairs)))
+        return self.plans[-1].estimate_us
+
+
+def explore(
+    region: Program, variants: Sequence[Variant], setting: Setting, notes: Sequence[str] = (), exhaustive: bool = False
+) -> Space:
+    """The plans worth tuning. An `exhaustive` search prunes nothing by bounds; it is for testing those."""
+    search = _Search(region, variants, setting, exhaustive)
+    search.run()
+    if not search.plans:
+        raise Unsupported("; ".join(search.pruned))
+    # Of plans that the model can hardly tell apart, the earlier variant and the fewer stages come first.
+    ranked = sorted(enumerate(search.plans), key=lambda pair: pair[1].estimate_us * (1 + 0.01 * pair[0]))
+    plans = [plan for _, plan in ranked]
+    kept = [plan for plan in plans if plan.estimate_us <= PLAN_SLACK * plans[0].estimate_us][:MOST_PLANS_KEPT]
+    slower = [f"plan [{plan.name}] would take about {plan.estimate_us:.3g} µs" for plan in plans if plan not in kept]
+    within = (
+        line
+        for stage in search.stages.values()
+        if stage.program in [s.program for s in kept[0].stages]
+        for line in stage.search.pruned
+    )
+    return Space(region_key(region), region, tuple(kept), (*notes, *slower, *search.pruned, *within))

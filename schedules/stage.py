@@ -1,0 +1,189 @@
+"""The search within one stage: axis roles by branch and bound, then numbers for each family that survives."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import combinations, product
+
+from nautilus.errors import Unsupported
+from nautilus.ir.algebra import Definition, Program
+from nautilus.ir.expr import Axis
+from nautilus.ir.graph import Role, check
+from nautilus.ir.printer import show_step
+from nautilus.ir.sizes import Bucket, Size
+from nautilus.ir.space import Choice, Setting, Stage
+from nautilus.ir.tile import Allocate, FloatProducts, HostStep, Kernel, Launch, TileProgram
+from nautilus.schedules import cost
+from nautilus.schedules.blocks import WIDEST_OPERAND, Layout, build_graph
+from nautilus.schedules.bounds import layout_floor_us, memory_floor_us
+from nautilus.schedules.family import SPLIT, Family
+from nautilus.schedules.library import LIBRARY, library_choice, library_steps
+from nautilus.schedules.lowering import lower
+from nautilus.schedules.nest import Nest, nest_of
+from nautilus.schedules.products import is_contraction
+from nautilus.schedules.regions import region_key
+from nautilus.schedules.split import merging_nest, partial_graph, splittable
+
+SHORTEST_LOOP, LONGEST_WHOLE, LONGEST_WHOLE_PRODUCT = 64, 32768, 1024
+MOST_FAMILIES, MOST_SIZES_VARIED = 40, 3
+SLACK = 1.5  # how much slower than the best the model may think a family is before it is dropped
+
+
+class NestSearch:
+    """The families of a nest. `slack` is infinite for an exhaustive search."""
+
+    def __init__(self, nest: Nest, bucket: Bucket, setting: Setting, may_split: bool, slack: float = SLACK) -> None:
+        self.nest, self.bucket, self.setting, self.may_split, self.slack = nest, bucket, setting, may_split, slack
+        self.families: dict[str, Family] = {}
+        self.pruned: list[str] = []
+
+    @cached_property
+    def tilings(self) -> list[tuple[float, tuple[Axis, ...]]]:
+        """Each choice of axes to spread over tiles, with its lower bound, the most promising first."""
+        axes = self.nest.axes
+        chosen = [c for count in (2, 1) for c in combinations(axes[::-1], count)] + [()] * bool(
+            self.nest.reductions or not axes
+        )
+        bounded = [(layout_floor_us(self.nest, tiled, self.bucket, self.setting), tiled[::-1]) for tiled in chosen]
+        return sorted(bounded, key=lambda pair: pair[0])
+
+    @cached_property
+    def choices(self) -> list[Choice]:
+        found: list[Choice] = []
+        best, built = float("inf"), 0
+        for floor, tiled in self.tilings:
+            names = ", ".join(axis.name for axis in tiled) or "no axis"
+            if floor > best or (found and built >= MOST_FAMILIES and self.slack < float("inf")):
+                if floor <= best or self.slack < float("inf"):
+                    why = f"needs {floor:.3g} µs at least" if floor > best else "is past the bound on families"
+                    self.pruned.append(f"tiling {names} {why}")
+                    continue
+            for family in self._families(tiled):
+                built += 1
+                members = cost.choices(family, self.setting.target) if family.name not in self.families else []
+                if members:
+                    self.families[family.name] = family
+                    found += members
+                    best = min(best, members[0].estimate_us)
+                elif family.name not in self.families:
+                    self.pruned.append(f"family [{family.name}] does not fit in registers or shared memory")
+        leaders: dict[str, float] = {}
+        for choice in found:
+            leaders.setdefault(choice.family, choice.estimate_us)
+        kept = (
+            c for c in found if leaders[c.family] <= self.slack * best and c.estimate_us <= cost.SLOWEST_KEPT * best
+        )
+        return sorted(kept, key=lambda choice: choice.estimate_us)
+
+    def _families(self, tiled: tuple[Axis, ...]) -> Iterator[Family]:
+        products: FloatProducts = "tf32" if self.setting.products == "tf32" else "tf32x3"
+        for layout in self._layouts(tiled):
+            family = Family(self.nest, build_graph(self.nest, layout, self.bucket, products), self.bucket)
+            variants = [family]
+            if (
+                family.dots
+                and tiled
+                and self.bucket.typical(next(iter(layout.roles)).size) < self.setting.target.matrix_rows
+            ):
+                graph = build_graph(self.nest, replace(layout, swapped=True), self.bucket, products)
+                variants.append(replace(family, graph=graph))
+            for variant in variants:
+                check(variant.graph)
+                yield variant
+                if self.may_split and (fold := splittable(variant)):
+                    yield replace(variant, split=fold)
+
+    def _layouts(self, tiled: tuple[Axis, ...]) -> Iterator[Layout]:
+        reductions = self.nest.reductions
+        rows_first = sorted(tiled, key=lambda axis: -sum(axis in node.free for node in reductions))
+        points = {axis: Role.POINT for axis in self.nest.axes if axis not in tiled}
+        for looped in self._loop_choices():
+            for roles in product(*(self._roles(axis, looped) for axis in rows_first)):
+                if roles.count(Role.SWEEP) <= 1:
+                    yield Layout(dict(zip(rows_first, roles, strict=True)) | points, looped)
+
+    def _loop_choices(self) -> Iterator[frozenset[Size]]:
+        options: list[list[Size | None]] = []
+        for size in dict.fromkeys(node.axis.size for node in self.nest.reductions):
+            length = self.bucket.largest(size)
+            alike = [node for node in self.nest.reductions if node.axis.size == size]
+            longest = LONGEST_WHOLE_PRODUCT if any(map(is_contraction, alike)) else LONGEST_WHOLE
+            inner = length <= WIDEST_OPERAND // 2 and all(not node.free <= set(self.nest.axes) for node in alike)
+            may_loop, may_hold = length > SHORTEST_LOOP and not inner, length <= longest
+            choices: list[Size | None] = [size] * may_loop + [None] * may_hold
+            options.append(choices[: 1 if sum(len(o) > 1 for o in options) >= MOST_SIZES_VARIED else 2])
+        return (frozenset(size for size in chosen if size is not None) for chosen in product(*options))
+
+    def _roles(self, axis: Axis, looped: frozenset[Size]) -> list[Role]:
+        shared = [node for node in self.nest.reductions if axis not in node.free]
+        outer = [node for node in shared if node.free <= set(self.nest.axes)]
+        length = self.bucket.largest(axis.size)
+        if any(node.axis.size == axis.size and axis.size not in looped for node in shared):
+            return [Role.WHOLE] + [Role.TILED] * (length > WIDEST_OPERAND // 2)
+        return [Role.TILED] + [Role.SWEEP] * (bool(outer) and length > WIDEST_OPERAND)
+
+    def kernels(self, choice: Choice, name: str, notes: tuple[str, ...]) -> list[Kernel]:
+        family = self.families[choice.family]
+        notes = (*notes, f"schedule: {family.name}; " + ", ".join(f"{k}={v}" for k, v in choice.knobs.items()))
+        if family.split is None:
+            return [lower(family, family.graph, choice.knobs, self.bucket, name, notes)]
+        parts = choice.knobs[SPLIT]
+        first = lower(
+            family, partial_graph(family.graph, family.split, parts), choice.knobs, self.bucket, f"{name}_parts", notes
+        )
+        key = (family.split.results.keys().__iter__().__next__(), parts, family.split.axis)
+        if key not in self._merges:
+            self._merges[key] = NestSearch(
+                merging_nest(self.nest, family.split, parts), self.bucket, self.setting, False
+            )
+        merge = self._merges[key]
+        return [first, *merge.kernels(merge.choices[0], f"{name}_merge", (f"merges the {parts} parts",))]
+
+    @cached_property
+    def _merges(self) -> dict[object, "NestSearch"]:
+        return {}
+
+
+class StageSearch:
+    """Bounds a stage cheaply, and searches it only when asked."""
+
+    def __init__(self, program: Program, setting: Setting, slack: float = SLACK) -> None:
+        self.program, self.setting = program, setting
+        nest = nest_of(program)
+        self.search = NestSearch(nest, program.bucket, setting, may_split=True, slack=slack)
+        self.empty = any(axis.size == 0 for axis in nest.axes)
+        self.memory_us = memory_floor_us(program, nest, setting)
+        self.library = library_steps(nest) if setting.backend == "auto" and not self.empty else None
+
+    @property
+    def floor_us(self) -> float:
+        return 0.0 if self.empty else max(cost.LAUNCH_US + self.memory_us, self.search.tilings[0][0])
+
+    @cached_property
+    def stage(self) -> Stage:
+        choices = [Choice("empty", {}, 0.0)] if self.empty else list(self.search.choices)
+        if self.library:
+            choices.append(library_choice(self.search.nest, self.program.bucket, self.memory_us, self.setting))
+        if not choices:
+            raise Unsupported(f"no schedule of {self.program.name} fits on {self.setting.target.name}")
+        choices.sort(key=lambda choice: choice.estimate_us)
+        return Stage(region_key(self.program), self.program, choices, self._lower, self.floor_us)
+
+    @property
+    def repairs(self) -> list[str]:
+        family = self.search.families.get(self.stage.choices[0].family)
+        return [f"repair: {line}" for fold in (family.graph.live_folds if family else ()) for line in fold.repairs]
+
+    def _lower(self, choice: Choice) -> TileProgram:
+        program = self.program
+        steps: list[HostStep] = [Allocate(step.tensor) for step in program.steps if isinstance(step, Definition)]
+        if choice.family == LIBRARY:
+            steps += self.library or []
+        elif not self.empty:
+            notes = tuple(line for step in program.steps for line in show_step(step))
+            known = {*program.inputs, *program.outputs}
+            for kernel in self.search.kernels(choice, program.name, notes):
+                steps += [Allocate(tensor) for tensor in kernel.tensors if tensor not in known]
+                steps.append(Launch(kernel, kernel.tensors))
+                known.update(kernel.tensors)
+        return TileProgram(program.name, program.inputs, tuple(steps), program.outputs, program.bucket)
