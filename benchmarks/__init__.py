@@ -1,0 +1,1 @@
+"""The workloads that Nautilus is timed on, beside its peers."""
