@@ -1,0 +1,63 @@
+"""Rules that change which matrix products are formed. Extraction takes them only where they lower the work."""
+
+from collections.abc import Iterator
+
+from nautilus.rewrites.patterns import (
+    Axis,
+    Operands,
+    Rewrite,
+    Term,
+    bfloat16_if_both,
+    call,
+    depends_on,
+    distinct,
+    either_order,
+    free_of,
+    has,
+    if_half,
+    rewrite,
+    rule,
+    summed,
+    total,
+)
+from nautilus.rewrites.traits import Trait
+
+
+@rule("contractions")
+def reorder(j: Axis, d: Axis, outer: Operands, inner: Operands, a: Term, b: Term, y: Term) -> Iterator[Rewrite]:
+    """Σⱼ (Σ_d a_d·b_dj)·yⱼ = Σ_d a_d·(Σⱼ b_dj·yⱼ), which is (A·B)·Y = A·(B·Y). A score is not expanded in its square."""
+    apart = [distinct(j, d), free_of(a, j)]
+    for product in either_order(a, b):
+        score = total(d, product, inner)
+        tame = has(score, Trait.TAME)
+        o = bfloat16_if_both(inner, inner)
+        yield rewrite(total(j, score, outer), to=total(d, a * total(j, b), o), when=apart, floats=[tame])
+        o = bfloat16_if_both(inner, outer)
+        for body in either_order(score, y):
+            yield rewrite(total(j, body, outer), to=total(d, a * total(j, b * y, o), o), when=[*apart, free_of(y, d)],
+                          floats=[tame, distinct(score, y)], only=[depends_on(y, j), depends_on(b, j)])  # fmt: skip
+
+
+@rule("contractions")
+def expose_contraction(j: Axis, d: Axis, o: Operands, x: Term, g: Term, y: Term) -> Iterator[Rewrite]:
+    """((Σ_d x_dj)·gⱼ)·yⱼ = (Σ_d x_dj)·(gⱼ·yⱼ), which brings an inner sum to where it can be reordered."""
+    score = total(d, x, o)
+    for weighted in either_order(score, g):
+        for left in either_order(weighted, y):
+            floats = [has(g, Trait.TAME | Trait.DIRECT), distinct(weighted, y), distinct(score, y)]
+            steering = [summed(left, j), depends_on(score, j), depends_on(g, j), depends_on(y, j)]
+            yield rewrite(left, to=score * (g * y), floats=floats, only=steering)
+
+
+@rule("contractions")
+def join_siblings(k: Axis, o: Operands, x: Term, a: Term, b: Term) -> Iterator[Rewrite]:
+    """Σₖ xₖ·aₖ ± Σₖ xₖ·bₖ = Σₖ xₖ·(aₖ ± bₖ): two products with one operand in common become one."""
+    floats = [if_half(o, a, Trait.UNIT), if_half(o, b, Trait.UNIT), has(a, Trait.TAME), has(b, Trait.TAME)]
+    for op in ("add", "sub"):
+        for first, joined in zip(either_order(x, a), either_order(x, call(op, a, b)), strict=True):
+            for second in either_order(x, b):
+                left = call(op, total(k, first, o), total(k, second, o))
+                yield rewrite(left, to=total(k, joined, o), floats=floats)
+
+
+RULES = (reorder, expose_contraction, join_siblings)

@@ -1,0 +1,80 @@
+"""Rules that gather scales into one multiplier. None distributes a scale over a difference, which would cancel."""
+
+import math
+from collections.abc import Iterator
+
+from nautilus.ir.ops import LOG2_E
+from nautilus.rewrites.patterns import (
+    Axis,
+    Mask,
+    Number,
+    Rewrite,
+    Term,
+    call,
+    distinct,
+    either_order,
+    free_of,
+    has,
+    in_range,
+    over,
+    rewrite,
+    rule,
+    where,
+)
+from nautilus.rewrites.traits import Trait
+
+
+@rule()
+def base_two(x: Term) -> Iterator[Rewrite]:
+    """eˣ = 2^(x·log₂e), which is how the hardware computes it in float32."""
+    yield rewrite(call("exp", x), to=call("exp2", x * LOG2_E), floats=[has(x, Trait.SINGLE)])
+
+
+@rule()
+def reciprocal(x: Term, k: Number) -> Iterator[Rewrite]:
+    """x/k = x·(1/k) for a constant k."""
+    yield rewrite(x / k, to=x * (1 / k), floats=[in_range(k), in_range(1 / k)])
+
+
+@rule()
+def merge_scales(x: Term, k: Number, m: Number) -> Iterator[Rewrite]:
+    """(x·k)·m = x·(k·m) for constants k and m, of which a sign is one."""
+    yield rewrite((x * k) * m, to=x * (k * m), floats=[in_range(k), in_range(m), in_range(k * m)])
+    yield rewrite((-x) * k, to=x * -k)
+    yield rewrite(-(x * k), to=x * -k)
+
+
+@rule()
+def scale_last(x: Term, y: Term, k: Number) -> Iterator[Rewrite]:
+    """k·x = x·k and (x·k)·y = (x·y)·k: a constant moves to the end of a product, where it meets the others."""
+    yield rewrite(k * x, to=x * k)
+    for left, rest in (*zip(either_order(x * k, y), either_order(x, y), strict=True), ((x * k) / y, x / y)):
+        yield rewrite(left, to=rest * k, floats=[has(k, Trait.POSITIVE), distinct(x * k, y)],
+                      only=[has(left, Trait.REDUCED)])  # fmt: skip
+
+
+@rule()
+def scale_past_select(p: Mask, x: Term, c: Term, k: Number, fill: Number) -> Iterator[Rewrite]:
+    """where(p, x·c, f) = where(p, x, f/c)·c for a positive c."""
+    for fixed in (-math.inf, math.inf, 0.0):
+        yield rewrite(where(p, x * c, fixed), to=where(p, x, fixed) * c, when=[has(c, Trait.POSITIVE)])
+    yield rewrite(where(p, x * k, fill), to=where(p, x, fill / k) * k, when=[has(k, Trait.POSITIVE)],
+                  floats=[in_range(fill), in_range(fill / k)])  # fmt: skip
+
+
+@rule()
+def scale_past_extreme(j: Axis, x: Term, c: Term) -> Iterator[Rewrite]:
+    """maxⱼ(xⱼ·c) = (maxⱼ xⱼ)·c for a positive c. Likewise the minimum, and neither changes its place."""
+    conditions = [free_of(c, j), has(c, Trait.POSITIVE)]
+    for op in ("max", "min"):
+        yield rewrite(over(op, j, x * c), to=over(op, j, x) * c, when=conditions)
+        yield rewrite(over(f"arg{op}", j, x * c), to=over(f"arg{op}", j, x), when=conditions)
+
+
+@rule()
+def scale_past_difference(x: Term, y: Term, c: Term) -> Iterator[Rewrite]:
+    """x·c − y·c = (x − y)·c, where y is a statistic such as the largest x."""
+    yield rewrite(x * c - y * c, to=(x - y) * c, floats=[has(c, Trait.POSITIVE), has(y, Trait.REDUCED)])
+
+
+RULES = (base_two, reciprocal, merge_scales, scale_last, scale_past_select, scale_past_extreme, scale_past_difference)

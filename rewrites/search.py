@@ -1,0 +1,77 @@
+"""From the terms of a region to a few different, equal ones."""
+
+from collections.abc import Sequence
+
+from nautilus.ir.expr import Expr, Reduce, walk
+from nautilus.ir.sizes import Bucket
+from nautilus.ir.space import Variant
+from nautilus.rewrites.cost import work
+from nautilus.rewrites.extract import extract
+from nautilus.rewrites.match import may_fire
+from nautilus.rewrites.membership import Membership
+from nautilus.rewrites.nodes import MAX_AXES, Graph
+from nautilus.rewrites.patterns import Purpose
+from nautilus.rewrites.rules import RULES
+from nautilus.rewrites.saturate import EGraph, Limits, saturate
+
+LIMITS = Limits()
+MAX_DEPTH = 150  # building and comparing terms recurses
+CLEAR_GAIN = 0.9
+
+
+def variants(terms: Sequence[Expr], bucket: Bucket, limits: Limits = LIMITS) -> tuple[list[Variant], tuple[str, ...]]:
+    """Different terms equal to `terms`, the best first, and notes on why the search stopped. There is at least one.
+
+    `reordered` forms other matrix products, `fused` has its normalisers outside its sums, `direct` has only its scales
+    and masks tidied, and `written` is the input. Equal variants appear once, under the last of these names.
+    """
+    written = Variant("written", tuple(terms))
+    egraph = _saturated(written.terms, bucket, limits)
+    if not isinstance(egraph, EGraph):
+        return [written], egraph
+    fired = {firing.rule.purpose for firing in egraph.firings}
+
+    def variant(name: str, simpler: Variant, *purposes: Purpose) -> Variant:
+        if purposes[-1] not in fired:
+            return simpler
+        found = extract(egraph, purposes)
+        if found.terms == simpler.terms or not found.rules:
+            return simpler
+        return Variant(name, found.terms, tuple(rule.name for rule in RULES if rule.name in found.rules))
+
+    direct = variant("direct", written, "local")
+    fused = variant("fused", direct, "local", "normalisers")
+    reordered = variant("reordered", fused, "local", "normalisers", "contractions")
+    of_written, of_direct, of_fused, of_reordered = (work(v.terms, bucket) for v in (written, direct, fused, reordered))
+    fusing_wins = of_fused.reducing <= of_direct.reducing and of_fused.mapping <= CLEAR_GAIN * of_direct.mapping
+    kept = [
+        (reordered, of_reordered.total <= CLEAR_GAIN * of_fused.total),
+        (fused, True),
+        (direct, not fusing_wins),
+        # A leaf may hold a reduction that was rewritten elsewhere, and then both are computed.
+        (written, of_direct.reducing > of_written.reducing),
+    ]
+    return list(dict.fromkeys(found for found, keep in kept if keep)), (egraph.stopped,)
+
+
+def are_equal(originals: Sequence[Expr], terms: Sequence[Expr], bucket: Bucket, limits: Limits = LIMITS) -> bool:
+    """Whether each term lies in the e-class of its original. False may only mean that the rules do not reach it."""
+    if len(originals) != len(terms) or tuple(originals) == tuple(terms):
+        return len(originals) == len(terms)
+    egraph = _saturated(tuple(originals), bucket, limits)
+    return isinstance(egraph, EGraph) and all(map(Membership(egraph).holds, terms, egraph.roots))
+
+
+def _saturated(terms: tuple[Expr, ...], bucket: Bucket, limits: Limits) -> EGraph | tuple[str, ...]:
+    """The e-graph of the terms, or the notes on why there is none."""
+    depths: dict[Expr, int] = {}
+    for node in walk(*terms):
+        depths[node] = 1 + max((depths[arg] for arg in node.args), default=0)
+    if not any(isinstance(node, Reduce) for node in depths):
+        return ()  # memory bounds such a region, so cheaper arithmetic gains nothing
+    if len(depths) > limits.nodes or max(depths.values()) > MAX_DEPTH:
+        return (f"not rewritten: the terms have more than {limits.nodes} nodes or {MAX_DEPTH} levels",)
+    graph = Graph(terms, bucket)
+    if len(graph.axes) > MAX_AXES:
+        return (f"not rewritten: the terms have more than {MAX_AXES} axes",)
+    return saturate(graph, RULES, limits) if may_fire(graph, RULES) else ()
