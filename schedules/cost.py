@@ -3,9 +3,9 @@
 It only has to rank. The tuner measures what it ranks highly.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from functools import reduce
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 
 from nautilus.ir.affine import linear
 from nautilus.ir.build import const, substitute
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, is_map, walk
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_map, walk
 from nautilus.ir.graph import Fold, Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.space import Choice
@@ -23,10 +23,11 @@ from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.products import stored_value
 
 LAUNCH_US, MEMORY_LATENCY_US, BARRIER_US, BLOCK_START_US = 1.0, 0.55, 0.03, 0.08
-LANES, SPECIAL_LANES, PROCESSOR_BYTES = 128, 16, 48  # in one processor, each cycle
+LANES, SPECIAL_LANES, PROCESSOR_BYTES = 128, 16, 64  # in one processor, each cycle
+SMALL_TABLE = 4096  # bytes that stay in a processor's own cache
 SECTOR = 32  # the fewest bytes that a read moves
 MOST_REGISTERS, MOST_THREADS = 255, 2048
-CHOICES_KEPT, SLOWEST_KEPT = 400, 2.5
+MOST_MEMBERS, CHOICES_KEPT, SLOWEST_KEPT = 12000, 500, 2.5
 Array = Any
 
 
@@ -105,12 +106,17 @@ class _Model:
     def repeats(self, *nodes: Expr) -> Array:
         return _times(self.steps[axis] for axis in self.loops(axis for node in nodes for axis in node.free))
 
-    def moved_bytes(self, offset: Expr, dtype: torch.dtype) -> Array:
+    def moved_bytes(self, tensor: Tensor, offset: Expr) -> Array:
         """What one block moves, counting sectors that are only partly used and short rows as slower."""
         real = _times(np.minimum(self.tiles[axis], self.size(axis.size)) for axis in self.span(offset))
-        along = contiguous_axis(offset)
-        run = dtype.itemsize * (self.tiles[along] if along in self.tiles else 1)
-        return real * self.repeats(offset) * dtype.itemsize * (np.maximum(SECTOR / run, 1) + SECTOR / 4 / run)
+        along, width = contiguous_axis(offset), tensor.dtype.itemsize
+        run = width * (self.tiles[along] if along else 1)
+        moved = real * self.repeats(offset) * width * (np.maximum(SECTOR / run, 1) + SECTOR / 4 / run)
+        whole = self.size(tensor.span) * width
+        if not all(isinstance(atom, Axis) for atom in linear(offset).terms):
+            distinct = min(whole / width / _times(self.size(axis.size) for axis in offset.free), 1)
+            moved = moved * max(distinct, 1 / 16)
+        return np.minimum(moved, whole) if whole <= SMALL_TABLE else moved
 
     def registers(self) -> Array:
         """For each thread: the states, what stays live across loops, and the widest value in flight."""
@@ -203,7 +209,7 @@ class _Model:
         accesses = [(f.tensor, f.offset) for f in self.fetches] + [(s.tensor, s.offset) for s in self.graph.stores]
         by_tensor: dict[Any, Array] = {}
         for tensor, offset in accesses:
-            by_tensor[tensor] = by_tensor.get(tensor, 0.0) + self.moved_bytes(offset, tensor.dtype)
+            by_tensor[tensor] = by_tensor.get(tensor, 0.0) + self.moved_bytes(tensor, offset)
         moved = sum(by_tensor.values())
         live = moved * np.minimum(resident * self.target.processors, self.blocks)
         device: Array = 0.0
@@ -240,6 +246,11 @@ class _Model:
         busy = np.maximum(matrix, arithmetic) + np.minimum(matrix, arithmetic) * np.where(warps >= 8, 0.5, 1)
         busy = _softly_larger(busy, cache)
         waves = np.maximum(self.blocks / (target.processors * resident), 1)
+        # The last blocks leave memory idle, and threads that hold many registers overlap their loads badly.
+        device = device * (
+            1 + 0.1 * np.minimum(waves - 1, 1) / waves + 0.04 * registers / MOST_REGISTERS * (not self.family.dots)
+        )
+        device = device * (1 + 0.02 * np.abs(np.log2(self.knobs["warps"] / 6)))
         waves = (waves + np.ceil(waves)) / 2
         on_chip = _softly_larger(each * busy, waves * (self.waiting_us() + busy * 0.25))
         return np.where(fits, LAUNCH_US + _softly_larger(device, on_chip) + self.merge_us(), np.inf)
@@ -249,10 +260,17 @@ def _is_map(node: Expr) -> bool:
     return isinstance(node, Map)
 
 
+def _sample(count: int) -> Array:
+    return np.sort(np.random.default_rng(0).choice(count, MOST_MEMBERS, replace=False))
+
+
 def choices(family: Family, target: Target) -> list[Choice]:
     """The members of the family that fit and are not hopeless, the fastest first."""
     ranges = family.knobs(target)
-    table = np.array(list(product(*ranges.values())), dtype=np.float64)
+    shape = [len(values) for values in ranges.values()]
+    members = np.arange(count) if (count := math.prod(shape)) <= MOST_MEMBERS else _sample(count)
+    places = np.unravel_index(members, shape)
+    table = np.stack([np.array(values, float)[at] for values, at in zip(ranges.values(), places, strict=True)], 1)
     times = np.broadcast_to(_Model(family, dict(zip(ranges, table.T, strict=True)), target).total_us(), len(table))
     best = np.argsort(times, kind="stable")[:CHOICES_KEPT]
     kept = best[np.isfinite(times[best]) & (times[best] <= SLOWEST_KEPT * times[best[0]])]

@@ -136,6 +136,8 @@ class Family:
             only_summed = all(axis not in dot.free for dot in self.dots)
             least, most = SMALLEST_MATRIX, LONGEST_PRODUCT if only_summed else LARGEST_MATRIX
         elif self.dots:
-            least, most = min(32, self.covering_tile(axis)), 128
+            least = most = min(64, self.covering_tile(axis))
         most = min(most, self.covering_tile(axis))
+        if self.graph.roles[axis] != Role.TILED:
+            least = max(least, min(32, most // 2))
         return [1 << n for n in range(most.bit_length()) if 1 << n >= least]

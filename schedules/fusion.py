@@ -52,7 +52,7 @@ class _Monoid:
     def declare(self, reducer: str, term: Expr) -> Var:
         """The variable for this reduction, which is carried unchanged until told otherwise."""
         if (reducer, term) not in self.states:
-            name = f"{self.axis.name}_{reducer}{len(self.states)}"
+            name = f"{self.axis.name}.{reducer}{len(self.states)}"  # no variable of a tile program has a dot
             var = Var(name, term.dtype, term.free - {self.axis})
             self.states[reducer, term] = State(var, reducer, term, earlier(var))
         return self.states[reducer, term].var

@@ -73,7 +73,7 @@ class _Lowering:
             held = {}
             for state in fold.states:
                 axes = state.var.axes | ({fold.axis} if state in self.family.lanewise else set())
-                held[state] = out.variable(state.var.name, state.var.dtype, axes)
+                held[state] = out.variable(state.var.name.replace(".", "_"), state.var.dtype, axes)
                 out.emit(
                     Assign(
                         held[state], const(identity(REDUCERS[state.reducer].combine, state.var.dtype), state.var.dtype)

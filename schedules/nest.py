@@ -78,11 +78,14 @@ def _flattened(node: Expr) -> Expr:
 def _divisions(nodes: list[Expr], axis: Axis) -> Iterator[tuple[Size, Size]]:
     """(quotient, divisor) for each way in which the nodes divide `axis` evenly."""
     for node in nodes:
-        if is_map(node, "floordiv", "mod") and isinstance(divisor := node.args[1], Const):
-            if node.args[0].dtype == axis.dtype and linear(node.args[0]).terms.get(axis) == 1:
-                quotient = exact_quotient(axis.size, divisor.value)
-                if quotient not in (None, 1) and divisor.value != 1:
-                    yield quotient, divisor.value
+        if _divides(node, axis) and isinstance(divisor := node.args[1], Const):
+            quotient = exact_quotient(axis.size, divisor.value)
+            if quotient not in (None, 1) and divisor.value != 1:
+                yield quotient, divisor.value
+
+
+def _divides(node: Expr, axis: Axis) -> bool:
+    return is_map(node, "floordiv", "mod") and node.dtype == axis.dtype and linear(node.args[0]).terms.get(axis) == 1
 
 
 def _selects_by(nodes: list[Expr], axis: Axis, period: Size) -> bool:
@@ -133,11 +136,7 @@ def _merges(nest: Nest, bucket: Bucket) -> Iterator[Nest]:
         if adjacent or few_rows:
             both = fresh_axis(outer.size * inner.size)
             merged = nest.substituted({outer: both // inner.size, inner: both % inner.size}, both)
-            if few_rows or not any(
-                is_map(n, "floordiv", "mod") and both in linear(n.args[0]).terms
-                for n in merged.nodes
-                if n.dtype == both.dtype
-            ):
+            if few_rows or not any(_divides(node, both) for node in merged.nodes):
                 yield merged
 
 

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Program
+from nautilus.ir.expr import Tensor
 from nautilus.ir.space import Plan, Setting, Space, Variant
 from nautilus.schedules.cuts import Cut, Cuts
 from nautilus.schedules.regions import region_key
 from nautilus.schedules.stage import SLACK, StageSearch
 
 MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT = 10, 60, 4
-PLAN_SLACK = 1.3
+PLAN_SLACK, MEMORY_SLACK = 1.3, 2.0
 
 
 class _Search:
@@ -70,6 +71,14 @@ class _Search:
         return self.plans[-1].estimate_us
 
 
+def _is_expansive(plan: Plan, region: Program) -> bool:
+    def elements(values: Sequence[object]) -> int:
+        return sum(region.bucket.typical(value.numel) for value in values if isinstance(value, Tensor))
+
+    stored = [tensor for stage in plan.stages[:-1] for tensor in stage.program.outputs]
+    return elements(stored) > elements([*region.inputs, *region.outputs])
+
+
 def explore(
     region: Program, variants: Sequence[Variant], setting: Setting, notes: Sequence[str] = (), exhaustive: bool = False
 ) -> Space:
@@ -81,6 +90,11 @@ def explore(
     # Of plans that the model can hardly tell apart, the earlier variant and the fewer stages come first.
     ranked = sorted(enumerate(search.plans), key=lambda pair: pair[1].estimate_us * (1 + 0.01 * pair[0]))
     plans = [plan for _, plan in ranked]
+    # Users count on memory that grows with their tensors, not with a product of their sizes.
+    lean = [plan for plan in plans if not _is_expansive(plan, region)]
+    if lean and lean[0].estimate_us <= MEMORY_SLACK * plans[0].estimate_us:
+        search.pruned += [f"plan [{plan.name}] stores more than it reads" for plan in plans if plan not in lean]
+        plans = lean
     kept = [plan for plan in plans if plan.estimate_us <= PLAN_SLACK * plans[0].estimate_us][:MOST_PLANS_KEPT]
     slower = [f"plan [{plan.name}] would take about {plan.estimate_us:.3g} µs" for plan in plans if plan not in kept]
     within = (

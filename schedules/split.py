@@ -1,6 +1,5 @@
 """Split reductions: blocks store their states, and the fold's own merge joins them."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from nautilus.ir.build import TRUE, Rewriter, address, fetch, fresh_axis, joined, reduce
@@ -25,7 +24,7 @@ def splittable(family: Family) -> Fold | None:
 
 def _partial(state: State, part: Axis) -> tuple[Tensor, Expr]:
     axes = [part, *in_order(state.var.axes)]
-    tensor = Tensor.dense(f"partial_{state.var.name}", (axis.size for axis in axes), state.var.dtype)
+    tensor = Tensor.dense(f"partial_{state.var.name.partition('.')[2]}", (axis.size for axis in axes), state.var.dtype)
     return tensor, address(tensor, axes)[0]
 
 
@@ -43,6 +42,5 @@ def merging_nest(nest: Nest, fold: Fold, parts: int) -> Nest:
     values: dict[Expr, Expr] = {state.old: fetch(*_partial(state, part)) for state in fold.states}
     for state in fold.states:
         values[state.var] = reduce(state.reducer, part, replaced(state.carried, values))
-    results: Mapping[Expr, Expr] = {member: result for member, result in fold.results.items()}
-    merged: Rewriter = Rewriter(lambda node: merged(results[node]) if node in results else values.get(node))
+    merged: Rewriter = Rewriter(lambda node: merged(fold.results[node]) if node in fold.results else values.get(node))
     return nest.mapped(merged)

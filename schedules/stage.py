@@ -1,5 +1,6 @@
 """The search within one stage: axis roles by branch and bound, then numbers for each family that survives."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -36,6 +37,7 @@ class NestSearch:
         self.nest, self.bucket, self.setting, self.may_split, self.slack = nest, bucket, setting, may_split, slack
         self.families: dict[str, Family] = {}
         self.pruned: list[str] = []
+        self._merges: dict[object, NestSearch] = {}
 
     @cached_property
     def tilings(self) -> list[tuple[float, tuple[Axis, ...]]]:
@@ -50,14 +52,13 @@ class NestSearch:
     @cached_property
     def choices(self) -> list[Choice]:
         found: list[Choice] = []
-        best, built = float("inf"), 0
+        best, built = math.inf, 0
         for floor, tiled in self.tilings:
             names = ", ".join(axis.name for axis in tiled) or "no axis"
-            if floor > best or (found and built >= MOST_FAMILIES and self.slack < float("inf")):
-                if floor <= best or self.slack < float("inf"):
-                    why = f"needs {floor:.3g} µs at least" if floor > best else "is past the bound on families"
-                    self.pruned.append(f"tiling {names} {why}")
-                    continue
+            if self.slack < math.inf and (floor > best or (found and built >= MOST_FAMILIES)):
+                why = f"needs {floor:.3g} µs at least" if floor > best else "is past the bound on families"
+                self.pruned.append(f"tiling {names} {why}")
+                continue
             for family in self._families(tiled):
                 built += 1
                 members = cost.choices(family, self.setting.target) if family.name not in self.families else []
@@ -108,7 +109,7 @@ class NestSearch:
             length = self.bucket.largest(size)
             alike = [node for node in self.nest.reductions if node.axis.size == size]
             longest = LONGEST_WHOLE_PRODUCT if any(map(is_contraction, alike)) else LONGEST_WHOLE
-            inner = length <= WIDEST_OPERAND // 2 and all(not node.free <= set(self.nest.axes) for node in alike)
+            inner = length <= WIDEST_OPERAND // 2 and any(not node.free <= set(self.nest.axes) for node in alike)
             may_loop, may_hold = length > SHORTEST_LOOP and not inner, length <= longest
             choices: list[Size | None] = [size] * may_loop + [None] * may_hold
             options.append(choices[: 1 if sum(len(o) > 1 for o in options) >= MOST_SIZES_VARIED else 2])
@@ -131,17 +132,12 @@ class NestSearch:
         first = lower(
             family, partial_graph(family.graph, family.split, parts), choice.knobs, self.bucket, f"{name}_parts", notes
         )
-        key = (family.split.results.keys().__iter__().__next__(), parts, family.split.axis)
+        key = tuple(family.split.results), parts
         if key not in self._merges:
-            self._merges[key] = NestSearch(
-                merging_nest(self.nest, family.split, parts), self.bucket, self.setting, False
-            )
+            nest = merging_nest(self.nest, family.split, parts)
+            self._merges[key] = NestSearch(nest, self.bucket, self.setting, may_split=False)
         merge = self._merges[key]
         return [first, *merge.kernels(merge.choices[0], f"{name}_merge", (f"merges the {parts} parts",))]
-
-    @cached_property
-    def _merges(self) -> dict[object, "NestSearch"]:
-        return {}
 
 
 class StageSearch:
