@@ -1,0 +1,104 @@
+"""Building a kernel with no GPU, by the very steps that Triton takes at a launch, so that both have one cache key."""
+
+import re
+import subprocess
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from nautilus.codegen.interface import Descriptor, KernelCode, Parameter, Resources
+from nautilus.errors import Unsupported
+from nautilus.ir.expr import Tensor
+from nautilus.ir.sizes import Bucket
+from nautilus.ir.target import Target
+from nautilus.source import TRITON_LOCK, execute
+
+_TENSOR_MEMORY_COLUMNS = 512
+
+
+@dataclass(frozen=True)
+class _Memory:
+    """Stands for an aligned tensor, or with a `box` for a descriptor of one."""
+
+    dtype: torch.dtype
+    box: tuple[int, ...] = ()
+
+    def argument(self) -> Any:
+        tensor = torch.empty(16, dtype=self.dtype, device="cpu")
+        rank = len(self.box)
+        return TensorDescriptor(tensor, [1] * rank, [16] * (rank - 1) + [1], list(self.box)) if rank else tensor
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: str
+    name: str
+    arguments: tuple[_Memory | int, ...]
+    target: Target
+    listings: bool
+
+    def __call__(self) -> Resources:
+        try:
+            with TRITON_LOCK:
+                binary = self._compile()
+        except Exception as error:  # Triton's passes raise many kinds
+            cause = error
+            while isinstance(cause.__cause__, Exception):
+                cause = cause.__cause__
+            reason = str(cause).strip().rpartition("\n")[2]
+            raise Unsupported(f"Triton cannot build {self.name} for {self.target.name}: {reason}") from error
+        shared, limit = binary.metadata.shared, self.target.shared_bytes
+        if shared > limit:
+            raise Unsupported(f"{self.name} needs {shared} bytes of shared memory, and {self.target.name} has {limit}")
+        if (getattr(binary.metadata, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
+            raise Unsupported(f"{self.name} needs more tensor memory than {self.target.name} has")
+        return self._resources(binary)
+
+    def _compile(self) -> Any:
+        launcher = getattr(execute(self.source), self.name)
+        kernel = launcher.kernel
+        major, minor = self.target.capability
+        gpu = GPUTarget("cuda", 10 * major + minor, 32)
+        backend = make_backend(gpu)
+        settings = launcher.options | {
+            "debug": launcher.options.get("debug") or knobs.runtime.debug,
+            "instrumentation_mode": knobs.compilation.instrumentation_mode,
+        }
+        arguments = [arg.argument() if isinstance(arg, _Memory) else arg for arg in self.arguments]
+        bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **settings)
+        options, *specialisation = kernel._pack_args(backend, settings, *bound)
+        return triton.compile(ASTSource(kernel, *specialisation), target=gpu, options=vars(options))
+
+    def _resources(self, binary: Any) -> Resources:
+        cubin = next(path for name, path in binary.metadata_group.items() if name.endswith(".cubin"))
+
+        def dump(what: str) -> str:
+            command = [knobs.nvidia.cuobjdump.path, what, cubin]
+            tools = {"NVDISASM_PATH": knobs.nvidia.nvdisasm.path.rpartition("/")[0]} if what == "-sass" else None
+            return subprocess.run(command, capture_output=True, text=True, check=True, env=tools).stdout
+
+        usage = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK):(\d+)", dump("-res-usage"))}
+        # The stack also holds arrays that the code declares, such as that of the slow path of a sine.
+        arrays = sum(-(-int(size) // 8) * 8 for size in re.findall(r"__local_depot\d+\[(\d+)\]", binary.asm["ptx"]))
+        listings = {}
+        if self.listings:
+            listings = {"ttgir": binary.asm["ttgir"], "ptx": binary.asm["ptx"], "sass": dump("-sass")}
+        return Resources(usage["REG"], max(usage["STACK"] - arrays, 0), binary.metadata.shared, listings)
+
+
+def build_job(code: KernelCode, bucket: Bucket, target: Target, listings: bool) -> _Job:
+    def stand_in(parameter: Parameter) -> _Memory | int:
+        if isinstance(parameter, Descriptor):
+            return _Memory(parameter.tensor.dtype, parameter.box)
+        if isinstance(parameter, Tensor):
+            return 0 if parameter.on_host else _Memory(parameter.dtype)
+        return bucket.typical(parameter)
+
+    return _Job(code.support.module([code.source]), code.name, tuple(map(stand_in, code.parameters)), target, listings)

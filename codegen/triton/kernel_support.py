@@ -1,0 +1,123 @@
+"""What Triton kernels may call, and what launches them. Generated modules carry copies of the parts that they use."""
+# mypy: disable-error-code="no-untyped-def"
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.tools.tensor_descriptor import TensorDescriptor  # noqa: F401  (for the host code)
+
+
+def _jit(function: Any, **settings: Any) -> Any:
+    """`triton.jit` with no line number in its cache key, so that a kernel built from another file is found."""
+    jitted = triton.jit(function, **settings)
+    jitted.starting_line_number = 1
+    return jitted
+
+
+class _Launcher:
+    """Launches a kernel on a device's current stream, and after the first time skips Triton's search for it."""
+
+    def __init__(self, kernel: Any, options: dict[str, Any]) -> None:
+        self.kernel, self.options = kernel, options
+        self.binaries: dict[tuple[int, ...], Any] = {}
+
+    def __call__(self, device: torch.device, blocks: int, *args: Any) -> None:
+        if blocks <= 0:
+            return
+        if device.type != "cuda":
+            raise ValueError(f"{self.kernel.__name__} needs tensors on a CUDA device, not on {device}")
+        if device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self(device, blocks, *args)
+        # Triton makes one binary for each pattern of integers and addresses that are multiples of 16.
+        numbers = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        key = device.index, *[number % 16 == 0 for number in numbers if type(number) is int]
+        binary = self.binaries.get(key)
+        if binary is None:
+            self.binaries[key] = self.kernel[(blocks,)](*args, **self.options)
+        else:
+            stream = torch._C._cuda_getCurrentRawStream(device.index)
+            binary.run(blocks, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
+
+
+def _kernel(do_not_specialize: tuple[str, ...] = (), **options: Any) -> Any:
+    """Every fused multiply-add is written out, integers wrap, and library functions keep subnormal numbers."""
+    options |= {"enable_fp_fusion": False, "sanitize_overflow": False, "enable_reflect_ftz": False}
+    return lambda function: _Launcher(_jit(function, do_not_specialize=do_not_specialize), options)
+
+
+@_jit
+def _maximum(a, b):
+    return tl.maximum(a, b, tl.PropagateNan.ALL)
+
+
+@_jit
+def _minimum(a, b):
+    return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@_jit
+def _product(a, b):
+    return a * b
+
+
+@_jit
+def _exp2(x):
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@_jit
+def _reciprocal(x):
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@_jit
+def _sigmoid(x):
+    return _reciprocal(1.0 + _exp2(x * -1.4426950408889634))
+
+
+@_jit
+def _tanh(x):
+    # 1 - 2 / (exp(2x) + 1) cancels near zero, where a polynomial takes over.
+    far = tl.fma(_reciprocal(_exp2(x * 2.8853900817779268) + 1.0), -2.0, 1.0)
+    square = x * x
+    series = tl.fma(tl.fma(tl.fma(square, 0.01573968, -0.05230396), square, 0.13315298), square, -0.33332768)
+    return tl.where(square < 0.36, x * tl.fma(series, square, 1.0), far)
+
+
+@_jit
+def _divide(a, b):
+    # Correctly rounded, so that a whole quotient is whole.
+    a, b = tl.broadcast(a, b)
+    return tl.div_rn(a, b) if a.dtype == tl.float32 else a / b
+
+
+@_jit
+def _floor_divide(a, b):
+    rest = a % b
+    return a // b - ((rest != 0) & ((rest < 0) != (b < 0))).to(rest.dtype)
+
+
+@_jit
+def _floor_remainder(rest, b):
+    # From the remainder that has the sign of the dividend to the one that has the sign of the divisor.
+    return tl.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@_jit
+def _floor_divide_floats(a, b):
+    # As in Python: the quotient that goes with the exact remainder, which floor(a / b) need not be.
+    rest = libdevice.fmod(a, b)
+    quotient = _divide(a - rest, b) - ((rest != 0) & ((rest < 0) != (b < 0))).to(rest.dtype)
+    whole = tl.floor(quotient)
+    whole = tl.where(quotient - whole > 0.5, whole + 1, whole)
+    return tl.where(b == 0, a / b, tl.where(quotient == 0, a / b * 0, whole))
+
+
+@_jit
+def _overflowing(x, overflows, dtype: tl.constexpr):
+    # The GPU's conversion to fp8 saturates. The code after the largest number is infinity, or else NaN.
+    return (x.to(dtype).to(tl.uint8, bitcast=True) + overflows.to(tl.uint8)).to(dtype, bitcast=True)
