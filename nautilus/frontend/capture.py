@@ -1,0 +1,98 @@
+"""From Dynamo's graph, through AOTAutograd, to lifted programs for the forward and the backward pass."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
+
+from nautilus.frontend.composites import prepare
+from nautilus.frontend.decompositions import decompositions
+from nautilus.frontend.guards import guard_overlaps, guard_signs_of_zero
+from nautilus.frontend.lift import Lifted, lift
+from nautilus.frontend.nodes import fake_of
+from nautilus.frontend.sources import Callee, holds_float, short_name, source_of
+
+Pass = Literal["inference", "forward", "backward"]
+Runner = Callable[[list[Any]], Sequence[Any]]  # takes the graph's arguments, and may empty the list to free them
+
+
+def capture(
+    module: fx.GraphModule,
+    examples: Sequence[Any],
+    callee: Callee,
+    runner: Callable[[Lifted, Pass, fx.GraphModule], Runner],
+) -> Callable[..., Any]:
+    """What Dynamo calls in place of `module`. `runner` says how to run each ATen graph, given its lifted form."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    names: dict[str, str] = {}  # the backward graph knows saved inputs by their names in the forward graph
+    floats: set[str] = set()
+
+    def compiler(kind: Pass, graph: fx.GraphModule, _: Any) -> Runner:
+        if kind != "backward":
+            originals = {node.name: inputs[at] for node, at in positions(graph).items()}
+            names.update({name: short_name(node, callee) for name, node in originals.items()})
+            floats.update(name for name, node in originals.items() if holds_float(node))
+            _guard_changed_inputs(inputs, graph)
+        name = f"{callee.name}_backward" if kind == "backward" else callee.name
+        run = runner(lift(graph, name, names, frozenset(floats), kind == "inference"), kind, graph)
+        run._boxed_call = True  # type: ignore[attr-defined]
+        return run
+
+    prepare(module)
+    guard_signs_of_zero()
+    compiled: Callable[..., Any] = aot_autograd(
+        inference_compiler=partial(compiler, "inference"),
+        fw_compiler=partial(compiler, "forward"),
+        bw_compiler=partial(compiler, "backward"),
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )(module, examples)
+    return compiled
+
+
+def positions(graph: fx.GraphModule) -> dict[fx.Node, int]:
+    """For each input of an ATen graph, its place among Dynamo's. The base of overlapping inputs has the first's."""
+    found = {}
+    for node in graph.graph.find_nodes(op="placeholder"):
+        description = node.meta.get("desc")
+        while hasattr(description, "base_of"):
+            description = description.base_of
+        if type(description).__name__ == "PlainAOTInput":
+            found[node] = description.idx
+    return found
+
+
+def changed_inputs(graph: fx.GraphModule) -> list[fx.Node]:
+    """The inputs of the forward graph being compiled that the call changes."""
+    metadata: Any = TracingContext.get().fw_metadata
+    nodes = graph.graph.find_nodes(op="placeholder")[len(metadata.tokens) :]
+    return [node for node, info in zip(nodes, metadata.input_info, strict=False) if info.mutates_data]
+
+
+def _guard_changed_inputs(inputs: Sequence[fx.Node], graph: fx.GraphModule) -> None:
+    places = positions(graph)
+    changed = {inputs[places[node]] for node in changed_inputs(graph) if node in places}
+    tensors = [
+        node
+        for node in inputs
+        if isinstance(fake_of(node), torch.Tensor)
+        and fake_of(node).layout == torch.strided
+        and source_of(node) is not None
+        and not holds_float(node)
+    ]
+    guard_overlaps([source_of(node) for node in tensors], [at for at, node in enumerate(tensors) if node in changed])
+
+
+def graph_break(module: fx.GraphModule) -> str | None:
+    """Why Dynamo ended this graph before the function's end, if it did."""
+    cause = getattr(module, "compile_subgraph_reason", None)
+    if cause is None or not cause.graph_break:
+        return None
+    place = f" at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno}" if cause.user_stack else ""
+    return f"graph break{place}: {cause.reason.strip().splitlines()[0]}"

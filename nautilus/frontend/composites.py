@@ -1,0 +1,117 @@
+"""Operators that PyTorch would turn into a different one on each device, written out before it can.
+
+They are replaced in Dynamo's graph, above autograd, so their gradients follow from these formulas.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from nautilus.ir.ops import arithmetic_type
+
+
+@dataclass(frozen=True)
+class Note:
+    """What the ATen nodes that come from one node of Dynamo's graph know of it.
+
+    `composite` names the operator that was written out, and `operands` is the type that it works in.
+    """
+
+    name: str
+    composite: str | None = None
+    operands: torch.dtype | None = None
+
+
+def note_of(node: fx.Node) -> Note | None:
+    note: Note | None = node.meta.get("custom", {}).get("nautilus")
+    return note
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    q, k, v = (_widened(x) for x in (query, key, value))
+    if enable_gqa:
+        k, v = (
+            x if x.shape[-3] == q.shape[-3] else x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v)
+        )
+    if scale is None:
+        scale = q.shape[-1] ** -0.5 if q.shape[-1] else 1.0
+    scores = (q @ k.mT) * scale
+    if is_causal:
+        rows, columns = (torch.arange(length, device=q.device) for length in scores.shape[-2:])
+        scores = torch.where(columns <= rows[:, None], scores, -math.inf)
+    if attn_mask is not None:
+        boolean = attn_mask.dtype == torch.bool
+        scores = torch.where(attn_mask, scores, -math.inf) if boolean else scores + attn_mask.to(scores.dtype)
+    if dropout_p or scores.requires_grad or v.requires_grad or scores.shape[-1] == 0:
+        # Gradients read the weights, so those of a fully hidden row must be zeros too.
+        weighted: Tensor = torch.dropout(torch.ops.aten._safe_softmax(scores, -1), dropout_p, True) @ v
+        return weighted
+    peak = scores.amax(-1, keepdim=True)
+    weights = (scores - peak).exp()
+    return torch.where(peak == -math.inf, 0.0, (weights / weights.sum(-1, keepdim=True)) @ v)
+
+
+def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    x = _widened(input)
+    mean_square = (x * x).mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
+    normalised = x * torch.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
+    return normalised if weight is None else normalised * weight
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(arithmetic_type(x.dtype))
+
+
+_WRITTEN_OUT: dict[Any, Callable[..., Tensor]] = {
+    torch.nn.functional.scaled_dot_product_attention: attention,
+    torch.ops.aten.scaled_dot_product_attention: attention,
+    torch.ops.aten.scaled_dot_product_attention.default: attention,
+    torch.nn.functional.rms_norm: rms_norm,
+    torch.rms_norm: rms_norm,
+}
+
+
+def prepare(module: fx.GraphModule) -> None:
+    """Write out the composites in Dynamo's graph, and leave a `Note` on each node."""
+    for part in module.modules():
+        if isinstance(part, fx.GraphModule):
+            for node in part.graph.nodes:
+                node.meta["custom"] = {**node.meta.get("custom", {}), "nautilus": _prepared(node)}
+            part.recompile()
+
+
+def _prepared(node: fx.Node) -> Note:
+    formula = _WRITTEN_OUT.get(node.target) if node.op == "call_function" else None
+    eager = node.meta.get("example_value")
+    if formula is None or not isinstance(eager, Tensor) or not eager.is_floating_point() or eager.is_nested:
+        return Note(node.name)
+    name = getattr(node.target, "__name__", formula.__name__)
+    node.target = _as_eager_gives_it(formula, eager)
+    return Note(node.name, name, eager.dtype)
+
+
+def _as_eager_gives_it(formula: Callable[..., Tensor], eager: Tensor) -> Callable[..., Tensor]:
+    """Dynamo has traced the code that follows with eager's type and layout, autocast included."""
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in eager.stride()]
+    order = sorted(range(eager.ndim), key=lambda dim: -strides[dim])
+    dtype = eager.dtype
+
+    def written_out(*args: Any, **kwargs: Any) -> Tensor:
+        with torch._C._DisableAutocast():
+            result = formula(*args, **kwargs).to(dtype)
+        return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+
+    return written_out

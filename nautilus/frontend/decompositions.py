@@ -1,0 +1,48 @@
+"""The long tail of ATen, which PyTorch's own decompositions bring down to operators that have a rule."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.utils._pytree import tree_leaves
+
+from nautilus.frontend.rules import rule_for
+
+aten = torch.ops.aten
+_BEYOND_CORE = (
+    aten._adaptive_avg_pool2d, aten._native_batch_norm_legit, aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional, aten._batch_norm_no_update,
+    aten.native_batch_norm, aten.native_batch_norm_backward, aten.batch_norm_backward, aten.native_group_norm,
+    aten.native_group_norm_backward, aten.native_layer_norm_backward, aten.leaky_relu, aten.hardtanh,
+    aten.nll_loss2d_forward, aten.reflection_pad1d, aten.reflection_pad2d, aten.replication_pad2d, aten.fmax,
+    aten.fmin, aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.round.decimals,
+)  # fmt: skip
+# Each of these is one good kernel in PyTorch, and would decompose to something that cannot be lifted either.
+_KEPT_WHOLE = (
+    aten.embedding_dense_backward, aten.index_add, aten.col2im, aten.unfold_backward, aten.grid_sampler_2d,
+    aten.reflection_pad1d_backward, aten.reflection_pad2d_backward, aten.reflection_pad3d_backward,
+    aten._scaled_dot_product_flash_attention_for_cpu,
+)  # fmt: skip
+
+
+@cache
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    table: dict[Any, Callable[..., Any]] = {**core_aten_decompositions(), **get_decompositions(_BEYOND_CORE)}
+    return {
+        operator: _for_real_numbers(decomposition)
+        for operator, decomposition in table.items()
+        if rule_for(operator) is None
+        and operator.overloadpacket not in _KEPT_WHOLE
+        and torch.Tag.nondeterministic_seeded not in operator.tags
+    }
+
+
+def _for_real_numbers(decomposition: Callable[..., Any]) -> Callable[..., Any]:
+    def decomposed(*args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(leaf, torch.Tensor) and leaf.is_complex() for leaf in tree_leaves((args, kwargs))):
+            return NotImplemented
+        return decomposition(*args, **kwargs)
+
+    return decomposed

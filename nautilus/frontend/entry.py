@@ -1,0 +1,65 @@
+"""Handing a user's function to Dynamo, and handing back the errors that the user expects."""
+
+import warnings
+from collections.abc import Callable
+from itertools import count
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch._dynamo import exc
+
+from nautilus.errors import InternalError, NautilusError
+
+_entries = count()
+
+
+def through_dynamo(
+    function: Callable[..., Any], backend: Callable[..., Any], dynamic: bool | None, strict: bool
+) -> Callable[..., Any]:
+    compiled = torch.compile(_own_frame(function), backend=backend, dynamic=dynamic, fullgraph=strict)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return compiled(*args, **kwargs)
+        except exc.BackendCompilerFailed as error:
+            cause = error.inner_exception
+            if isinstance(cause, NautilusError):
+                raise cause from None
+            failure: Exception = cause
+        except exc.FailOnRecompileLimitHit as error:
+            raise NautilusError(recompile_limit_message()) from error
+        except exc.TorchDynamoException as error:
+            failure = error
+        # If the call itself is at fault, eager raises what the user would have seen without us.
+        result = function(*args, **kwargs)
+        summary = str(failure).strip().partition("\n")[0]
+        if strict:
+            kind = NautilusError if isinstance(failure, exc.TorchDynamoException) else InternalError
+            raise kind(f"the call cannot be captured as one graph, and strict=True: {summary}") from failure
+        warnings.warn(f"Nautilus could not capture the call, which ran in PyTorch: {summary}", stacklevel=2)
+        return result
+
+    return call
+
+
+def recompile_limit_message() -> str:
+    return (
+        f"the function has been compiled {torch._dynamo.config.recompile_limit} times, which is Dynamo's limit, so "
+        "a call that needs another compilation cannot use Nautilus. TORCH_LOGS=recompiles shows what keeps changing, "
+        "and torch._dynamo.config.recompile_limit raises the limit"
+    )
+
+
+def _own_frame(entry_callee: Callable[..., Any]) -> Callable[..., Any]:
+    """A caller of the function with a code object and a name of its own.
+
+    Dynamo counts compilations by code object and remembers changing sizes by name. Two compilations of one function
+    should share neither. `nautilus.frontend.sources` knows these variables by name.
+    """
+
+    def entry(*entry_args: Any, **entry_kwargs: Any) -> Any:
+        return entry_callee(*entry_args, **entry_kwargs)
+
+    code = entry.__code__.replace(co_name=f"nautilus_entry_{next(_entries)}")
+    return FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__}, closure=entry.__closure__)
