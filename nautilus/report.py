@@ -1,0 +1,160 @@
+"""What Nautilus makes of a function: its kernels, its library calls, what it could not lift, and why."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from textwrap import indent
+from typing import Self
+
+from nautilus import codegen
+from nautilus.ir.algebra import Call, Opaque, Program
+from nautilus.ir.printer import show_program
+from nautilus.ir.space import Decision, Piece, Site, Space
+from nautilus.ir.tile import TileProgram
+from nautilus.tuning.builds import label
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    backend: str
+    source: str
+    notes: tuple[str, ...]  # its mathematics and its schedule
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operator that stays a PyTorch call because it could not be lifted. `line` is the user's."""
+
+    operator: str
+    reason: str
+    line: str
+
+    def __str__(self) -> str:
+        return f"{self.operator}: {self.reason}" + (f" ({self.line})" if self.line else "")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The plan for one region, which runs `count` times. Times are for one run; `measured_us` is None if untimed."""
+
+    region: str
+    count: int
+    plan: str
+    schedules: tuple[str, ...]
+    floor_us: float
+    estimate_us: float
+    measured_us: float | None
+
+    def __str__(self) -> str:
+        measured = "not timed" if self.measured_us is None else f"measured {self.measured_us:.1f} µs"
+        times = f"floor {self.floor_us:.1f} µs, estimate {self.estimate_us:.1f} µs, {measured}"
+        region = self.region + (f" ×{self.count}" if self.count > 1 else "")
+        return "\n  ".join([f"{region}: {times}", f"plan: {self.plan}", *(f"schedule: {s}" for s in self.schedules)])
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A program, its pieces, what was decided for them, and the result."""
+
+    program: Program
+    pieces: Sequence[Piece]
+    decisions: Mapping[Space, Decision]
+    linked: TileProgram
+
+
+@dataclass(frozen=True)
+class Report:
+    target: str
+    kernels: list[KernelReport]  # in launch order
+    library_calls: list[str]  # chosen on merit
+    fallbacks: list[Fallback]
+    rewrites: list[str]  # the rules and repairs used
+    scratch_bytes: int  # the peak of memory beyond the inputs and outputs
+    algebra: str
+    pruned: list[str]  # what the search dropped, and any bound that it reached
+    estimates: list[Estimate]
+
+    @classmethod
+    def of(cls, parts: Sequence[Compiled], target: str) -> Self:
+        """The report on a function that runs as `parts`, one after another."""
+        calls = [step for part in parts for step in part.linked.steps if isinstance(step, Call)]
+        decided = [item for part in parts for item in part.decisions.items()]
+        return cls(
+            target,
+            kernels=[kernel for part in parts for kernel in _kernels(part.linked)],
+            library_calls=[_function(call) for call in calls if call.reason is None],
+            fallbacks=fallbacks_of(calls),
+            rewrites=list(dict.fromkeys(rule for _, decision in decided for rule in decision.plan.rewrites)),
+            scratch_bytes=max((codegen.scratch_bytes(part.linked) for part in parts), default=0),
+            algebra="\n\n".join(show_program(part.program) for part in parts),
+            pruned=[f"{space.program.name}: {line}" for space, _ in decided for line in space.pruned],
+            estimates=[_estimate(part, space) for part in parts for space in part.decisions],
+        )
+
+    @property
+    def floor_us(self) -> float:
+        return sum(region.count * region.floor_us for region in self.estimates)
+
+    @property
+    def estimate_us(self) -> float:
+        """The cost model's time for all but the fallbacks."""
+        return sum(region.count * region.estimate_us for region in self.estimates)
+
+    @property
+    def measured_us(self) -> float | None:
+        """The sum of the regions' times, if all were timed."""
+        times = [region.count * region.measured_us for region in self.estimates if region.measured_us is not None]
+        return sum(times) if times and len(times) == len(self.estimates) else None
+
+    def summary(self) -> str:
+        counts = {"kernel": self.kernels, "library call": self.library_calls, "fallback": self.fallbacks}
+        listed = ", ".join(f"{len(items)} {name}{'s' * (len(items) != 1)}" for name, items in counts.items())
+        return f"{listed} and {self.scratch_bytes:,} bytes of scratch memory on {self.target}"
+
+    def sections(self) -> dict[str, list[str]]:
+        """The parts that have anything to say, as entries under a title."""
+        sections: dict[str, Iterable[object]] = {
+            "Algebra": [self.algebra] if self.algebra else [],
+            "Rewrites and repairs (each proved by z3)": self.rewrites,
+            "Kernels": ("\n  ".join([f"{kernel.name} ({kernel.backend})", *kernel.notes]) for kernel in self.kernels),
+            "Library calls": self.library_calls,
+            "Fallbacks": self.fallbacks,
+            "Regions": self.estimates,
+            "Pruned": self.pruned,
+        }
+        return {title: entries for title, items in sections.items() if (entries := list(map(str, items)))}
+
+    def __str__(self) -> str:
+        parts = ("\n".join([title, *(indent(e, "  ") for e in entries)]) for title, entries in self.sections().items())
+        return "\n\n".join([self.summary(), *parts])
+
+
+def fallbacks_of(steps: Iterable[object]) -> list[Fallback]:
+    calls = (step for step in steps if isinstance(step, Call))
+    return [Fallback(c.origin.operator or _function(c), c.reason, c.origin.line) for c in calls if c.reason is not None]
+
+
+def _function(call: Call) -> str:
+    return call.function.name if isinstance(call.function, Opaque) else call.function
+
+
+def _kernels(program: TileProgram) -> list[KernelReport]:
+    bucket = program.bucket
+    reports = {
+        k: KernelReport(codegen.kernel_name(k, bucket), k.backend, codegen.kernel_source(k, bucket), k.notes)
+        for k in set(program.kernels)
+    }
+    return [reports[kernel] for kernel in program.kernels]
+
+
+def _estimate(part: Compiled, space: Space) -> Estimate:
+    decision = part.decisions[space]
+    return Estimate(
+        space.program.name,
+        sum(isinstance(piece, Site) and piece.space is space for piece in part.pieces),
+        decision.plan.name,
+        tuple(map(label, decision.choices)),
+        sum(stage.floor_us for stage in decision.plan.stages),
+        sum(choice.estimate_us for choice in decision.choices),
+        decision.measured_us,
+    )
