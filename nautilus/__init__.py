@@ -1,1 +1,19 @@
 """Nautilus: plain PyTorch mathematics in, tuned GPU kernels out."""
+
+from typing import TYPE_CHECKING, Any
+
+from nautilus.errors import NautilusError
+
+if TYPE_CHECKING:
+    from nautilus.api import compile, explain
+
+__all__ = ["NautilusError", "compile", "explain"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loading Dynamo and the solvers takes seconds, which processes that need only a submodule should not pay.
+    if name in __all__:
+        from nautilus import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'nautilus' has no attribute {name!r}")

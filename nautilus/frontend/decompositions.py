@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch.utils._pytree import tree_leaves
 
 from nautilus.frontend.rules import rule_for
@@ -29,7 +29,7 @@ _KEPT_WHOLE = (
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    table: dict[Any, Callable[..., Any]] = {**core_aten_decompositions(), **get_decompositions(_BEYOND_CORE)}
+    table: dict[Any, Any] = {**_core_aten_decompositions_post_autograd(), **get_decompositions(_BEYOND_CORE)}
     return {
         operator: _for_real_numbers(decomposition)
         for operator, decomposition in table.items()

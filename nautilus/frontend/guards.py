@@ -10,8 +10,8 @@ from torch._guards import TracingContext
 
 
 def guard_signs_of_zero() -> None:
-    """Dynamo compares constants with `==`, to which 0.0 and -0.0 are the same."""
-    comparisons = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH)
+    """Dynamo compares floats with `==`, to which 0.0 and -0.0 are the same."""
+    comparisons = (GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH, GuardBuilder.TYPE_MATCH)
     for guard in list(TracingContext.get().guards_context.dynamo_guards):
         if guard.inner_create_fn() in comparisons:
             install_guard(guard.originating_source.make_guard(_same_zeros))
@@ -19,8 +19,10 @@ def guard_signs_of_zero() -> None:
 
 def _same_zeros(builder: Any, guard: Any) -> None:
     value = builder.get(guard)
-    if any(type(item) is float and item == 0 for item in (value if type(value) in (tuple, list) else [value])):
-        _require(builder, f"___repr({guard.name}) == {repr(value)!r}", ___repr=repr)
+    items = enumerate(value) if type(value) in (tuple, list) else ()
+    for name, item in ((guard.name, value), *((f"{guard.name}[{at}]", item) for at, item in items)):
+        if type(item) is float and item == 0:
+            _require(builder, f"___repr({name}) != {repr(-item)!r}", ___repr=repr)
 
 
 def guard_overlaps(sources: Sequence[Any], changed: Collection[int]) -> None:

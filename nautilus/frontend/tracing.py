@@ -1,7 +1,8 @@
 """Lifting a call without running it."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map
 
 from nautilus.frontend.capture import Pass, Runner, capture, changed_inputs, graph_break, positions
+from nautilus.frontend.dispatch import undisturbed_random_state
 from nautilus.frontend.entry import through_dynamo
 from nautilus.frontend.lift import Lifted
 from nautilus.frontend.nodes import fake_of
@@ -83,6 +85,7 @@ def trace(
     with (
         torch.set_grad_enabled(training and torch.is_grad_enabled()),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        _gradients_on_meta() if training else nullcontext(),
     ):
         result = through_dynamo(function, tracer.backend, bool(dynamic), strict)(*args, **kwargs)
     given = {id(arg): name for name, arg in (*zip(tracer.traced.parameters, args, strict=True), *kwargs.items())}
@@ -131,7 +134,7 @@ class _Tracer:
             if broken:
                 # The code that follows may look at the values.
                 self.traced.breaks.append(broken)
-                with torch.random.fork_rng(devices=[lifted.device] if lifted.device.type == "cuda" else []):
+                with undisturbed_random_state(lifted.device):
                     outputs = compiled(*(arg.clone() if at in changed else arg for at, arg in enumerate(args)))
             else:
                 outputs = [_stand_in(fake_of(node)) for node in tree_leaves(module.graph.output_node().args)]
@@ -145,6 +148,26 @@ class _Tracer:
         root = re.split(r"\W", text)[0]
         known = root in self.traced.parameters or root in self.keywords or (root == "self" and "__" not in text)
         return text if known else None
+
+
+@contextmanager
+def _gradients_on_meta() -> Iterator[None]:
+    """A composite operator that has a meta kernel too, such as `nll_loss`, loses its gradient on meta tensors."""
+    keys = torch._C.DispatchKey
+    kernels = {
+        operator: operator.py_kernels.pop(keys.Meta)
+        for operator in torch._decomp.decomposition_table
+        if isinstance(operator, torch._ops.OpOverload)
+        and keys.Meta in operator.py_kernels
+        and operator._can_decompose()
+    }
+    try:
+        for operator in kernels:
+            operator._dispatch_cache.clear()
+        yield
+    finally:
+        for operator, kernel in kernels.items():
+            operator.py_impl(keys.Meta)(kernel)
 
 
 def _stand_in(fake: Any) -> Any:

@@ -187,6 +187,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.sub: mapped(lambda a, b, alpha: a - scaled(b, alpha), 2),
     aten.rsub: mapped(lambda a, b, alpha: b - scaled(a, alpha), 2),
     aten.div: mapped(_divided, 2),
+    aten.true_divide: mapped(_divided, 2),
     prims.div: mapped(lambda a, b: _divided(a, b, None if a.dtype.is_floating_point else "trunc"), 2),
     aten.pow: mapped(power, 2),
     aten.abs: mapped(lambda x: x if arithmetic_type(x.dtype) == torch.bool else apply("abs", x), 1),

@@ -1,0 +1,102 @@
+"""The ways in from Python: the decorator, the `torch.compile` backend, and `explain`."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+from torch import fx
+
+from nautilus import pipeline
+from nautilus.errors import NautilusError
+from nautilus.frontend import trace
+from nautilus.frontend.backend import Backend
+from nautilus.frontend.entry import through_dynamo
+from nautilus.frontend.sources import Callee
+from nautilus.ir.algebra import Program
+from nautilus.options import Options
+from nautilus.report import Report
+from nautilus.schedules import targets
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_EFFORT_OF_MODE = {
+    "default": "quick",
+    "reduce-overhead": "quick",
+    "max-autotune": "full",
+    "max-autotune-no-cudagraphs": "full",
+}
+
+
+@overload
+def compile(function: Function, /, **options: Any) -> Function: ...
+@overload
+def compile(**options: Any) -> Callable[[Function], Function]: ...
+def compile(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Compile a function, method or module into GPU kernels at its first call. It also works as a decorator.
+
+    The options are `effort`, `backend`, `strict`, `dynamic` and `interpret`. A compiled module shares the original's
+    parameters, as it does with `torch.compile`.
+    """
+    checked = Options.given(**options)
+    if function is None:
+        return functools.partial(compile, **options)
+    compiler = Backend(checked, _build, Callee.of(_callable(function)))
+    call = through_dynamo(function, compiler, checked.dynamic, checked.strict)
+    if isinstance(function, torch.nn.Module):
+        module: Any = torch.compile(function, backend=compiler, dynamic=checked.dynamic, fullgraph=checked.strict)
+        module.forward = call
+        return module
+    functools.update_wrapper(call, function, updated=())
+    vars(call)["_torchdynamo_inline"] = function  # a compiled caller takes the function into its own graph
+    return call
+
+
+def backend(
+    module: fx.GraphModule, examples: Sequence[Any], mode: str = "default", options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """What `torch.compile(backend="nautilus")` calls. `options` are those of `compile`, and `mode` sets the effort."""
+    try:
+        if mode not in _EFFORT_OF_MODE:
+            raise NautilusError(f"unknown mode {mode!r}; the modes are {', '.join(_EFFORT_OF_MODE)}")
+        if options and "dynamic" in options:
+            raise NautilusError("pass dynamic= to torch.compile itself, not among the options")
+        return _shared_backend(Options.given(**{"effort": _EFFORT_OF_MODE[mode], **(options or {})}))(module, examples)
+    except NautilusError as error:
+        return _raising(error)
+
+
+def explain(function: Callable[..., Any], /, *args: Any, target: str | None = None, **options: Any) -> Report:
+    """What `compile` makes of `function(*args)`, without running it. It needs no GPU, and meta tensors will do.
+
+    `target` names a GPU architecture. It defaults to that of the arguments' device, or else to sm_90a.
+    """
+    checked = Options.given(**options)
+    gpus = [arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda]
+    chosen = targets.named(target) if target else targets.of_device(gpus[0]) if gpus else targets.DEFAULT
+    traced = trace(_callable(function), args, checked.dynamic, strict=checked.strict)
+    return pipeline.explain_programs([*traced.programs, *traced.backward], checked, chosen)
+
+
+def _callable(function: Any) -> Any:
+    if not callable(function) or isinstance(function, type):
+        raise NautilusError(f"expected a function or a module, not {function!r}")
+    return function
+
+
+def _build(program: Program, options: Options, args: Sequence[Any]) -> Callable[..., Any]:
+    return pipeline.compile_program(program, options, args)
+
+
+@functools.cache
+def _shared_backend(options: Options) -> Backend:
+    """One for all of a model's graphs, so that a warning is given once."""
+    return Backend(options, _build)
+
+
+def _raising(error: NautilusError) -> Callable[..., Any]:
+    """Dynamo would wrap an error raised while it compiles, so ours waits for the call."""
+
+    def call(*_: Any) -> Any:
+        raise error
+
+    return call

@@ -1,0 +1,57 @@
+"""The Dynamo backend: which graphs are compiled, and what the user hears of those that are not."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import CompileContext, TracingContext
+
+from nautilus.errors import NautilusError
+from nautilus.frontend.capture import capture, graph_break
+from nautilus.frontend.dispatch import Dispatcher, Function
+from nautilus.frontend.entry import recompile_limit_message
+from nautilus.frontend.nodes import device_of
+from nautilus.frontend.sources import Callee
+from nautilus.ir.algebra import Program
+from nautilus.options import Options
+
+
+class Backend:
+    """`build(program, options, args)` takes a program the rest of the way, at its first call."""
+
+    def __init__(
+        self,
+        options: Options,
+        build: Callable[[Program, Options, Sequence[Any]], Function],
+        callee: Callee | None = None,
+    ) -> None:
+        self.__name__ = "nautilus"
+        self._options, self._build, self._callee = options, build, callee
+        self._warned_of: set[str] = set()
+
+    def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        if self._options.strict and (broken := graph_break(module)):
+            raise NautilusError(f"strict=True, and the function has a {broken}")
+        device = device_of(module.graph)
+        if device.type != ("cpu" if self._options.interpret and device.type != "cuda" else "cuda"):
+            return self._in_pytorch(module, device)
+        callee = self._callee or Callee(TracingContext.get().traced_code[0].co_name)
+        compilation = CompileContext.current_compile_id()
+        if compilation and compilation.frame_compile_id == torch._dynamo.config.recompile_limit - 1:
+            warnings.warn(f"{callee.name}: {recompile_limit_message()}", stacklevel=1)
+        return capture(module, examples, callee, lambda lifted, *_: Dispatcher(lifted, self._built))
+
+    def _built(self, program: Program, args: Sequence[Any]) -> Function:
+        return self._build(program, self._options, args)
+
+    def _in_pytorch(self, module: fx.GraphModule, device: torch.device) -> Callable[..., Any]:
+        advice = "; interpret=True runs its kernels on the CPU, slowly" if device.type == "cpu" else ""
+        problem = f"Nautilus compiles for CUDA GPUs, and these tensors are on {device.type}{advice}"
+        if self._options.strict:
+            raise NautilusError(f"{problem}. With strict=True the call does not fall back to PyTorch")
+        if device.type not in self._warned_of:
+            self._warned_of.add(device.type)
+            warnings.warn(f"{problem}. The call runs in PyTorch", stacklevel=1)
+        return module.forward
