@@ -154,7 +154,9 @@ class Evaluator:
         else:
             result = REDUCERS[expr.op].torch(spread(expr.body), 0)
         done.update(
-            (node, value) for node, value in known.items() if expr.axis not in node.free and node.free <= scope.keys()
+            (node, value.reshape(value.shape[max(value.ndim - depth, 0) :]))  # less the dimensions of inner scopes
+            for node, value in known.items()
+            if expr.axis not in node.free and node.free <= scope.keys()
         )
         return result
 
