@@ -27,11 +27,13 @@ class Work:
         return self.reducing + self.mapping
 
 
-def work(terms: Sequence[Expr], bucket: Bucket) -> Work:
+def work(terms: Sequence[Expr], bucket: Bucket, beyond: Sequence[Expr] = ()) -> Work:
+    """The work in `terms` that is not also in `beyond`."""
+
     def points(expr: Expr) -> int:
         return math.prod(bucket.typical(axis.size) for axis in expr.free)
 
-    nodes = list(walk(*terms))
+    nodes = set(walk(*terms)) - set(walk(*beyond))
     reductions = [node for node in nodes if isinstance(node, Reduce)]
     products = {node.body for node in reductions if node.op == "sum" and is_map(node.body, "mul")}
     maps = (n for n in nodes if isinstance(n, Map) and n.dtype.is_floating_point and n not in products)

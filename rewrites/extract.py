@@ -10,7 +10,7 @@ from functools import cache
 from nautilus.ir.expr import Axis, Expr, Load, Map, walk
 from nautilus.rewrites.cost import operator_cost
 from nautilus.rewrites.nodes import GUARDED, OTHER, Node
-from nautilus.rewrites.patterns import REDUCTIONS, Purpose
+from nautilus.rewrites.patterns import OPERAND_TYPES, REDUCTIONS, Purpose
 from nautilus.rewrites.saturate import EGraph, Firing
 
 _NOTHING: frozenset[tuple[int, int]] = frozenset()
@@ -149,9 +149,7 @@ class _Chooser:
             if op == "sum":
                 strays |= {(owner, factor) for factor in args[0].factors if not egraph.free.get(factor, -1) & axis}
             free, reductions = free & ~axis, frozenset({owner})
-        elif op in ("mul", "div", *GUARDED):
-            factors = args[0].factors | args[1].factors
-        elif op == "where" and _is_number(args[2], 0):
+        elif op in ("mul", "div", *GUARDED) or (op == "where" and _is_number(args[2], 0)):
             factors = args[0].factors | args[1].factors
         if any(_covers(op, arg) for arg in args):
             strays |= {(owner, owner)}
@@ -168,7 +166,9 @@ class _Chooser:
             return operator_cost(original.op)
         if node.op in GUARDED:
             return sum(map(operator_cost, ("eq", "where", node.op.removesuffix("_nonzero"))))
-        return operator_cost("add" if node.op in REDUCTIONS else node.op)
+        if node.op in REDUCTIONS:
+            return operator_cost("add") + (OPERAND_TYPES[node.labels[1]] is None)  # 16-bit operands are quicker
+        return operator_cost(node.op)
 
     def _count_points(self, free: int) -> int:
         return math.prod(size for place, size in enumerate(self._sizes) if free >> place & 1)

@@ -4,7 +4,8 @@ from collections import defaultdict
 
 from nautilus.ir.build import substitute
 from nautilus.ir.expr import Const, Expr, Map, Reduce
-from nautilus.rewrites.nodes import OPERAND_TYPES, OTHER, Node
+from nautilus.rewrites.nodes import OTHER, Node
+from nautilus.rewrites.patterns import OPERAND_TYPES
 from nautilus.rewrites.saturate import EGraph
 
 

@@ -13,13 +13,12 @@ import torch
 from nautilus.ir import affine, build
 from nautilus.ir.expr import Axis, Const, Expr, Map, Reduce, in_order, is_const, is_map, walk
 from nautilus.ir.sizes import Bucket
-from nautilus.rewrites.patterns import REDUCTIONS
+from nautilus.rewrites.patterns import OPERAND_TYPES, REDUCTIONS
 from nautilus.rewrites.traits import Analysis, Trait
 
 ARITHMETIC = {"add": 2, "sub": 2, "mul": 2, "div": 2, "neg": 1, "exp": 1, "exp2": 1, "where": 3}
 GUARDED = {"mul_nonzero": 2, "div_nonzero": 2}
 OTHER = {"other1": 1, "other2": 2, "other3": 3}  # any other operator: no rule looks into it, but its operands change
-OPERAND_TYPES = (None, torch.bfloat16, torch.float16)
 MAX_AXES = 62  # a set of axes is the bits of one i64
 _FLOATS = {torch.float32: Trait.SINGLE, torch.float64: Trait.DOUBLE}
 _STEPS = ("floor", "ceil", "trunc", "round", "floordiv", "mod", "truncdiv", "fmod", "bitcast")
@@ -94,7 +93,7 @@ class Graph:
 
     def _is_open(self, expr: Map) -> bool:
         source, traits = expr.args[-1], self.analysis.traits(expr)
-        if expr.op in _STEPS:
+        if expr.op in _STEPS or (expr.dtype.is_floating_point and expr.dtype.itemsize == 1):
             return False
         if expr.op == "cast" and source.dtype == torch.bool and Trait.INDEXED in traits:
             return True
@@ -126,7 +125,7 @@ class Graph:
             return build.where(build.apply("eq", args[0], 0), 0, build.apply(node.op.removesuffix("_nonzero"), *args))
         if node.op in ARITHMETIC:
             return build.apply(node.op, *args)
-        original = self.opaque[node.labels[0]]
+        original: Expr = self.opaque[node.labels[0]]
         if node.op == "leaf" or tuple(args) == original.args:
             return original
         return _negated(args[0]) if is_map(original, "not") else original.with_args(tuple(args))
@@ -145,7 +144,7 @@ def _fill_rank(branch: Expr) -> int:
 
 
 def _comparison(condition: Expr) -> Expr:
-    """One spelling for an inequality of indices: `low <= high`, with no negative term on either side."""
+    """One spelling for an inequality of indices: with no negative term on either side, and strict only if that drops a 1."""
     if not is_map(condition, "lt", "le") or condition.args[0].dtype != torch.int64:
         return condition
     gap = condition.args[1] - condition.args[0] - int(is_map(condition, "lt"))
@@ -153,4 +152,4 @@ def _comparison(condition: Expr) -> Expr:
         return condition
     falling = {atom: -c for atom, c in affine.linear(gap).terms.items() if isinstance(c, int) and c < 0}
     low = affine.Linear(falling).expr()
-    return low <= gap + low
+    return low < gap + low + 1 if affine.linear(gap).constant == -1 else low <= gap + low

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+import torch
+
 from nautilus.rewrites.traits import Trait
 
 REDUCTIONS = ("sum", "max", "min", "argmax", "argmin")
@@ -74,7 +76,8 @@ class Operands(Pattern):
     """The type to which a sum may round its operands, as `Reduce.operands`."""
 
 
-UNROUNDED = Pattern("unrounded")
+OPERAND_TYPES = (None, torch.bfloat16, torch.float16)  # the e-graph holds a position in this
+UNROUNDED, FLOAT16 = (Pattern("operand_type", value=OPERAND_TYPES.index(dtype)) for dtype in (None, torch.float16))
 
 
 def call(op: str, *args: Like) -> Pattern:

@@ -125,13 +125,8 @@ class _Meaning:
 
 
 def _facts(traits: Trait, real: Any, kind: Any) -> list[Any]:
-    meanings = {
-        Trait.POSITIVE: lambda: z3.And(kind == FINITE, real > 0),
-        Trait.NONNEGATIVE: lambda: z3.And(kind >= 0, real >= 0),
-        Trait.CAPPED: lambda: kind != 1,
-        Trait.FLOORED: lambda: kind != -1,
-    }
-    return [meaning() for trait, meaning in meanings.items() if trait in traits]
+    facts = [z3.And(kind == FINITE, real > 0)] if Trait.POSITIVE in traits else []
+    return facts + [kind != barred for trait, barred in ((Trait.CAPPED, 1), (Trait.FLOORED, -1)) if trait in traits]
 
 
 def _kind(op: str, args: list[Value]) -> Any:

@@ -9,7 +9,7 @@ from nautilus.errors import InternalError
 from nautilus.ir.ops import OPERATORS
 from nautilus.rewrites import translate
 from nautilus.rewrites.nodes import Graph, Node
-from nautilus.rewrites.patterns import REDUCTIONS, UNROUNDED, Pattern, Rewrite, Rule
+from nautilus.rewrites.patterns import REDUCTIONS, Pattern, Rewrite, Rule
 from nautilus.rewrites.proofs import refute
 from nautilus.rewrites.traits import Trait
 
@@ -103,7 +103,7 @@ class _Reader:
             "i64": engine.value_to_i64,
             "f64": engine.value_to_f64,
         }
-        self._classes = {
+        self._classes: dict[Node, int] = {
             Node(op, row[: len(labels)], row[len(labels) : -1]): row[-1]
             for op, (labels, arity) in translate.CONSTRUCTORS.items()
             for row in self._rows(op.title(), [*labels, *["T"] * (arity + 1)])
@@ -167,4 +167,4 @@ def _number(pattern: Pattern, bound: Mapping[str, Any]) -> float:
 def _operand_type(pattern: Pattern, bound: Mapping[str, Any]) -> int:
     if pattern.args:
         return int(all(bound[arg.name] == 1 for arg in pattern.args))
-    return 0 if pattern == UNROUNDED else int(bound[pattern.name])
+    return int(bound[pattern.name] if pattern.name else pattern.value)

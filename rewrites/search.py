@@ -42,14 +42,14 @@ def variants(terms: Sequence[Expr], bucket: Bucket, limits: Limits = LIMITS) -> 
     direct = variant("direct", written, "local")
     fused = variant("fused", direct, "local", "normalisers")
     reordered = variant("reordered", fused, "local", "normalisers", "contractions")
-    of_written, of_direct, of_fused, of_reordered = (work(v.terms, bucket) for v in (written, direct, fused, reordered))
-    fusing_wins = of_fused.reducing <= of_direct.reducing and of_fused.mapping <= CLEAR_GAIN * of_direct.mapping
+    only_fused, only_direct = work(fused.terms, bucket, direct.terms), work(direct.terms, bucket, fused.terms)
+    fusing_wins = only_fused.reducing <= only_direct.reducing and 2 * only_fused.mapping <= only_direct.mapping
     kept = [
-        (reordered, of_reordered.total <= CLEAR_GAIN * of_fused.total),
+        (reordered, work(reordered.terms, bucket).total <= CLEAR_GAIN * work(fused.terms, bucket).total),
         (fused, True),
         (direct, not fusing_wins),
         # A leaf may hold a reduction that was rewritten elsewhere, and then both are computed.
-        (written, of_direct.reducing > of_written.reducing),
+        (written, work(direct.terms, bucket).reducing > work(written.terms, bucket).reducing),
     ]
     return list(dict.fromkeys(found for found, keep in kept if keep)), (egraph.stopped,)
 

@@ -8,7 +8,7 @@ import torch
 
 from nautilus.ir import affine
 from nautilus.ir.build import substitute
-from nautilus.ir.expr import Const, Expr, Fetch, Load, Map, Reduce, is_const, is_map, walk
+from nautilus.ir.expr import Const, Expr, Fetch, Load, Map, Reduce, is_map, walk
 from nautilus.ir.sizes import Bucket, at_most
 
 Range = tuple[float, float]  # of the values that are not NaN
@@ -153,8 +153,7 @@ class Analysis:
             case "add":
                 return first[0] + last[0], first[1] + last[1]
             case "sub":
-                below_peak = _is_term_of(expr.args[0], _unguarded(expr.args[1]), "max")
-                return first[0] - last[1], 0.0 if below_peak else first[1] - last[0]
+                return first[0] - last[1], 0.0 if _is_below(*expr.args) else first[1] - last[0]
             case "mul":
                 low, high = _product(first, last)
                 return max(low, 0.0) if expr.args[0] is expr.args[1] else low, high
@@ -220,13 +219,11 @@ def _uncast(expr: Expr) -> Expr:
     return _uncast(expr.args[0]) if is_map(expr, "cast") else expr
 
 
-def _unguarded(peak: Expr) -> Expr:
-    """The maximum m in `where(|m| == inf, 0, m)`: where the 0 is taken, the difference is -inf or the sum is inf."""
-    if is_map(peak, "where") and is_map(test := peak.args[0], "eq") and is_const(peak.args[1], 0):
-        tested, limit = test.args
-        if isinstance(limit, Const) and abs(limit.value) == math.inf and peak.args[2] in (tested, *tested.args):
-            return peak.args[2]
-    return peak
+def _is_below(term: Expr, peak: Expr) -> bool:
+    """Whether `peak` is a maximum of which `term` is a candidate."""
+    if is_map(peak, "max"):
+        return any(arg is term or _is_below(term, arg) for arg in peak.args)
+    return _is_term_of(term, peak, "max")
 
 
 def _is_term_of(term: Expr, reduction: Expr, op: str) -> bool:

@@ -1,11 +1,11 @@
 """Terms, analyses and rules as an egglog program."""
 
-from functools import cache
+from functools import cache, reduce
 
 import torch
 
-from nautilus.rewrites.nodes import ARITHMETIC, GUARDED, OPERAND_TYPES, OTHER, Graph
-from nautilus.rewrites.patterns import REDUCTIONS, UNROUNDED, Axis, Condition, Number, Operands, Pattern, Rewrite
+from nautilus.rewrites.nodes import ARITHMETIC, GUARDED, OTHER, Graph
+from nautilus.rewrites.patterns import OPERAND_TYPES, REDUCTIONS, Axis, Condition, Number, Operands, Pattern, Rewrite
 from nautilus.rewrites.traits import HALF_MAX, MODERATE, Trait
 
 # The sorts of each constructor's labels, and how many operands follow them.
@@ -26,13 +26,15 @@ def _has(value: str, traits: Trait) -> str:
     return f"(= {traits:d} (& (traits {value}) {traits:d}))"
 
 
-def _inherits(op: str, operands: str, of_all: Trait, before: str = "", free: str | None = None) -> str:
-    """The rule that gives a new node its free axes, its type, and the traits that pass from all of its operands."""
-    first, last = operands[0], operands[-1]
-    query = " ".join(f"(= f{x} (free {x})) (= t{x} (traits {x}))" for x in dict.fromkeys(operands))
-    traits = f"(| (& (& t{first} t{last}) {of_all:d}) (& (| t{first} t{last}) {_TYPE | Trait.REDUCED:d}))"
-    sets = f"(set (free e) {free or f'(| f{first} f{last})'}) (set (traits e) {traits})"
-    return f"((= e ({op.title()} {before} {' '.join(operands)})) {query}) ({sets})"
+def _inherits(op: str, operands: str, of_all: Trait) -> str:
+    """The rule that gives a new node its free axes, its type, and those of `of_all` that all its operands have."""
+    query = " ".join(f"(= f{x} (free {x})) (= t{x} (traits {x}))" for x in operands)
+    free, common = (reduce(f"({join} {{}} {{}})".format, (f"{f}{x}" for x in operands)) for join, f in ("|f", "&t"))
+    of_any = f"(& (| t{operands[0]} t{operands[-1]}) {Trait.REDUCED:d}) (& t{operands[-1]} {_TYPE:d})"
+    labels, traits = "", f"(| (& {common} {of_all:d}) (| {of_any}))"
+    if op in REDUCTIONS:
+        labels, free, traits = "j o", f"(& {free} (not-i64 j))", f"(| {traits} {Trait.REDUCED:d})"
+    return f"((= e ({op.title()} {labels} {' '.join(operands)})) {query}) ((set (free e) {free}) (set (traits e) {traits}))"
 
 
 def _number_traits() -> list[str]:
@@ -77,7 +79,6 @@ def _contexts() -> list[str]:
 def prelude() -> str:
     """The sort of terms, and the analyses. Facts of the input terms come from `traits`; these serve the new nodes."""
     signed = _SIGNLESS | Trait.NONNEGATIVE
-    picked = signed | Trait.UNIT | _FITS | Trait.CAPPED | Trait.FLOORED
     analyses = [
         *_number_traits(),
         _inherits("add", "ab", signed | Trait.CAPPED | Trait.FLOORED),
@@ -85,14 +86,8 @@ def prelude() -> str:
         _inherits("mul", "ab", signed | Trait.UNIT),
         *(_inherits(op, "ab", signed) for op in ("div", *GUARDED)),
         *(_inherits(op, "a", Trait.DIRECT | Trait.INDEXED) for op in ("neg", "exp", "exp2")),
-        _inherits("where", "ab", picked & ~Trait.DIRECT & ~Trait.INDEXED, "p", "(| fp (| fa fb))").replace(
-            ") (= fa", ") (= fp (free p)) (= fa", 1
-        ),
-        *(
-            _inherits(op, "a", signed & ~Trait.DIRECT if op == "sum" else Trait(0), "j o", "(& fa (not-i64 j))")
-            for op in REDUCTIONS
-        ),
-        *(f"((= e ({op.title()} j o a))) ((set (traits e) {Trait.REDUCED:d}))" for op in REDUCTIONS),
+        _inherits("where", "pab", signed | Trait.UNIT | _FITS | Trait.CAPPED | Trait.FLOORED),
+        *(_inherits(op, "a", Trait.TAME | Trait.NONNEGATIVE if op == "sum" else Trait(0)) for op in REDUCTIONS),
         *_half_traits(),
         *_contexts(),
     ]
@@ -130,7 +125,7 @@ def rule(case: Rewrite, record: str) -> str:
     query: list[str] = []
 
     def matched(pattern: Pattern) -> str:
-        if pattern == UNROUNDED or sort_of(pattern) == "i64":
+        if pattern.op == "operand_type" or sort_of(pattern) == "i64":
             return _label(pattern)
         if pattern.name and not pattern.is_constant:
             return pattern.name
@@ -148,7 +143,7 @@ def rule(case: Rewrite, record: str) -> str:
             return matched(pattern)
         if pattern.is_constant:
             return f"(Number {_constant(pattern)} (& known {_TYPE:d}))"
-        if pattern.op in ("unrounded", "bfloat16_if_both"):
+        if pattern.op in ("operand_type", "bfloat16_if_both"):
             return _label(pattern)
         return f"({pattern.op.title()} {' '.join(map(made, pattern.args))})"
 
@@ -170,7 +165,7 @@ def rule(case: Rewrite, record: str) -> str:
 def _label(pattern: Pattern) -> str:
     if pattern.op == "bfloat16_if_both":
         return f"(& {OPERAND_TYPES.index(torch.bfloat16)} (& {pattern.args[0].name} {pattern.args[1].name}))"
-    return pattern.name or str(OPERAND_TYPES.index(None))
+    return pattern.name or str(pattern.value)
 
 
 def _constant(pattern: Pattern) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from nautilus.rewrites.patterns import (
+    FLOAT16,
     Axis,
     Operands,
     Rewrite,
@@ -25,7 +26,7 @@ from nautilus.rewrites.traits import Trait
 
 @rule("contractions")
 def reorder(j: Axis, d: Axis, outer: Operands, inner: Operands, a: Term, b: Term, y: Term) -> Iterator[Rewrite]:
-    """Σⱼ (Σ_d a_d·b_dj)·yⱼ = Σ_d a_d·(Σⱼ b_dj·yⱼ), which is (A·B)·Y = A·(B·Y). A score is not expanded in its square."""
+    """Σⱼ (Σ_d a_d·b_dj)·yⱼ = Σ_d a_d·(Σⱼ b_dj·yⱼ), which is (A·B)·Y = A·(B·Y)."""
     apart = [distinct(j, d), free_of(a, j)]
     for product in either_order(a, b):
         score = total(d, product, inner)
@@ -50,6 +51,15 @@ def expose_contraction(j: Axis, d: Axis, o: Operands, x: Term, g: Term, y: Term)
 
 
 @rule("contractions")
+def widen_contraction(j: Axis, d: Axis, o: Operands, x: Term, y: Term, c: Term) -> Iterator[Rewrite]:
+    """Σⱼ (Σ_d x_dj)·yⱼ/c = (Σⱼ (Σ_d x_dj)·yⱼ)/c in float32, since without c the inner sum could overflow float16."""
+    for body in either_order(total(d, x, o), y):
+        for op in ("mul", "div"):
+            yield rewrite(total(j, call(op, body, c), FLOAT16), to=call(op, total(j, body), c),
+                          when=[free_of(c, j), distinct(j, d)], floats=[has(c, Trait.TAME)])  # fmt: skip
+
+
+@rule("contractions")
 def join_siblings(k: Axis, o: Operands, x: Term, a: Term, b: Term) -> Iterator[Rewrite]:
     """Σₖ xₖ·aₖ ± Σₖ xₖ·bₖ = Σₖ xₖ·(aₖ ± bₖ): two products with one operand in common become one."""
     floats = [if_half(o, a, Trait.UNIT), if_half(o, b, Trait.UNIT), has(a, Trait.TAME), has(b, Trait.TAME)]
@@ -60,4 +70,4 @@ def join_siblings(k: Axis, o: Operands, x: Term, a: Term, b: Term) -> Iterator[R
                 yield rewrite(left, to=total(k, joined, o), floats=floats)
 
 
-RULES = (reorder, expose_contraction, join_siblings)
+RULES = (reorder, expose_contraction, widen_contraction, join_siblings)

@@ -4,7 +4,7 @@ A factor first floats to the top of the summed product, one level a step, and th
 associativity, under which the e-graph would explode.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from nautilus.rewrites.patterns import (
     Axis,
@@ -34,13 +34,12 @@ from nautilus.rewrites.traits import Trait
 SCALINGS = ("mul", "div", "mul_nonzero", "div_nonzero")
 
 
-def _floated(
-    j: Axis, x: Term, y: Term, wrap: Callable[[Pattern], Pattern], floats: list[Condition], only: list[Condition]
-) -> Iterator[Rewrite]:
-    """wrap(x)·y = wrap(x·y) on either side of a product, and wrap(x)/y = wrap(x/y)."""
-    for left, rest in (*zip(either_order(wrap(x), y), either_order(x, y), strict=True), (wrap(x) / y, x / y)):
-        steering = [summed(left, j), depends_on(x, j), depends_on(y, j), *only]
-        yield rewrite(left, to=wrap(rest), floats=floats, only=steering)
+def _floated(j: Axis, x: Term, y: Term, wrapped: Pattern, floats: list[Condition]) -> Iterator[Rewrite]:
+    """f(x)·y = f(x·y) on either side of a product, and f(x)/y = f(x/y), for f(x) = `wrapped`."""
+    for left, rest in (*zip(either_order(wrapped, y), either_order(x, y), strict=True), (wrapped / y, x / y)):
+        outer = [free_of(arg, j) for arg in wrapped.args if arg != x and not arg.is_constant]
+        yield rewrite(left, to=call(wrapped.op, *(rest if arg == x else arg for arg in wrapped.args)), floats=floats,
+                      only=[summed(left, j), depends_on(x, j), depends_on(y, j), *outer])  # fmt: skip
 
 
 @rule()
@@ -48,8 +47,7 @@ def float_factor(j: Axis, c: Term, x: Term, y: Term) -> Iterator[Rewrite]:
     """(xⱼ·c)·yⱼ = (xⱼ·yⱼ)·c, and so for a divisor. A factor stays if it guards against overflow, or is squared."""
     yield rewrite(c * x, to=x * c, only=[summed(c * x, j), free_of(c, j), depends_on(x, j)])
     for op in SCALINGS:
-        floats = [has(c, Trait.TAME), distinct(call(op, x, c), y)]
-        yield from _floated(j, x, y, lambda rest, op=op: call(op, rest, c), floats, [free_of(c, j)])  # type: ignore[misc]
+        yield from _floated(j, x, y, call(op, x, c), [has(c, Trait.TAME), distinct(call(op, x, c), y)])
 
 
 @rule()
@@ -68,8 +66,7 @@ def float_past_mask(j: Axis, p: Mask, c: Term, x: Term) -> Iterator[Rewrite]:
 @rule()
 def pull_select(j: Axis, o: Operands, p: Mask, x: Term, y: Term) -> Iterator[Rewrite]:
     """Σⱼ where(p, xⱼ, 0)·yⱼ = where(p, Σⱼ xⱼ·yⱼ, 0)."""
-    yield from _floated(j, x, y, lambda rest: where(p, rest, 0), [], [free_of(p, j)])
-    # What p hides may overflow freely, and the rest is rounded as before.
+    yield from _floated(j, x, y, where(p, x, 0), [])
     yield rewrite(total(j, where(p, x, 0), o), to=where(p, total(j, x, o), 0), when=[free_of(p, j)])
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
 
 from nautilus.ir.ops import LOG2_E
 from nautilus.rewrites.patterns import (
@@ -49,17 +50,18 @@ def scale_last(x: Term, y: Term, k: Number) -> Iterator[Rewrite]:
     """k·x = x·k and (x·k)·y = (x·y)·k: a constant moves to the end of a product, where it meets the others."""
     yield rewrite(k * x, to=x * k)
     for left, rest in (*zip(either_order(x * k, y), either_order(x, y), strict=True), ((x * k) / y, x / y)):
-        yield rewrite(left, to=rest * k, floats=[has(k, Trait.POSITIVE), distinct(x * k, y)],
+        yield rewrite(left, to=rest * k, floats=[has(k, Trait.POSITIVE), has(y, Trait.TAME), distinct(x * k, y)],
                       only=[has(left, Trait.REDUCED)])  # fmt: skip
 
 
 @rule()
 def scale_past_select(p: Mask, x: Term, c: Term, k: Number, fill: Number) -> Iterator[Rewrite]:
     """where(p, x·c, f) = where(p, x, f/c)·c for a positive c."""
-    for fixed in (-math.inf, math.inf, 0.0):
-        yield rewrite(where(p, x * c, fixed), to=where(p, x, fixed) * c, when=[has(c, Trait.POSITIVE)])
-    yield rewrite(where(p, x * k, fill), to=where(p, x, fill / k) * k, when=[has(k, Trait.POSITIVE)],
-                  floats=[in_range(fill), in_range(fill / k)])  # fmt: skip
+    for infinity in (-math.inf, math.inf):
+        yield rewrite(where(p, x * c, infinity), to=where(p, x, infinity) * c, when=[has(c, Trait.POSITIVE)])
+    yield rewrite(where(p, x * c, 0), to=where(p, x, 0) * c, floats=[has(c, Trait.POSITIVE)])
+    floats = [has(k, Trait.POSITIVE), in_range(fill), in_range(fill / k)]
+    yield rewrite(where(p, x * k, fill), to=where(p, x, fill / k) * k, floats=floats)
 
 
 @rule()
@@ -77,4 +79,22 @@ def scale_past_difference(x: Term, y: Term, c: Term) -> Iterator[Rewrite]:
     yield rewrite(x * c - y * c, to=(x - y) * c, floats=[has(c, Trait.POSITIVE), has(y, Trait.REDUCED)])
 
 
-RULES = (base_two, reciprocal, merge_scales, scale_last, scale_past_select, scale_past_extreme, scale_past_difference)
+@rule()
+def scale_past_bias(x: Term, slope: Term, place: Term, k: Number) -> Iterator[Rewrite]:
+    """x·k ± s·p = (x ± (s/k)·p)·k for a bias that is a slope times a position, which leaves one multiply-add."""
+    floats = [has(k, Trait.POSITIVE), has(slope, Trait.TAME | Trait.DIRECT), has(place, Trait.TAME | Trait.INDEXED)]
+    for bias, op in product(either_order(slope, place), ("add", "sub")):
+        yield rewrite(call(op, x * k, bias), to=call(op, x, slope * (1 / k) * place) * k, floats=floats,
+                      only=[has(x, Trait.REDUCED)])  # fmt: skip
+
+
+RULES = (
+    base_two,
+    reciprocal,
+    merge_scales,
+    scale_last,
+    scale_past_select,
+    scale_past_extreme,
+    scale_past_difference,
+    scale_past_bias,
+)
