@@ -105,11 +105,8 @@ class Ranges:
 
     def narrow(self, *exprs: Expr) -> bool:
         """Whether all of these fit in int32."""
-        return all(
-            -(2**31) <= low and high < (_NARROW if isinstance(e, Axis) else 2**31)
-            for e in exprs
-            for low, high in [self.of(e)]
-        )
+        limits = ((self.of(expr), _NARROW if isinstance(expr, Axis) else 2**31) for expr in exprs)
+        return all(-limit <= low and high < limit for (low, high), limit in limits)
 
     def starts_on(self, axis: Axis, multiple: int) -> bool:
         """Whether every tile of `axis` is known to begin at a multiple of `multiple`."""

@@ -90,7 +90,10 @@ class Code:
 
 def constant(value: Any, dtype: torch.dtype) -> Code:
     if dtype.is_floating_point:
-        if dtype.itemsize < 4:  # Triton's own bfloat16 constants keep only six decimal places
+        if dtype.itemsize == 1:  # a conversion would saturate
+            code = torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).view(torch.uint8).item()
+            return constant(code, torch.uint8).bits_as(dtype)
+        if dtype.itemsize == 2:  # Triton's own bfloat16 constants keep only six decimal places
             return constant(torch.tensor(value, dtype=dtype, device="cpu").item(), torch.float32).to(dtype)
         if dtype == torch.float32 and abs(value) > torch.finfo(dtype).max:
             value = torch.tensor(value, dtype=torch.float64, device="cpu").float().item()

@@ -1,5 +1,6 @@
 """Expressions as Triton: the order of each tile's dimensions, the width of its integers, and its loads and stores."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -29,9 +30,17 @@ class Scope:
     values: dict[Expr, Code] = field(default_factory=dict)
     starts: dict[Axis, Code] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
+    indices: dict[int, str] = field(default_factory=dict)  # the lines that only name a tile's indices
 
     def inner(self) -> "Scope":
         return Scope(dict(self.values), dict(self.starts))
+
+    def needed_lines(self) -> list[str]:
+        """The lines, less those of axes that only the copy engine uses, and so only by their starts."""
+        unused = {
+            at for at, name in self.indices.items() if not re.search(rf"\b{name}\b", "\n".join(self.lines[at + 1 :]))
+        }
+        return [line for at, line in enumerate(self.lines) if at not in unused]
 
 
 def passed_as(dtype: torch.dtype) -> torch.dtype:

@@ -31,7 +31,8 @@ class _Launcher:
             raise ValueError(f"{self.kernel.__name__} needs tensors on a CUDA device, not on {device}")
         if device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self(device, blocks, *args)
+                self(device, blocks, *args)
+            return
         # Triton makes one binary for each pattern of integers and addresses that are multiples of 16.
         numbers = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
         key = device.index, *[number % 16 == 0 for number in numbers if type(number) is int]
@@ -57,6 +58,12 @@ def _maximum(a, b):
 @_jit
 def _minimum(a, b):
     return tl.minimum(a, b, tl.PropagateNan.ALL)
+
+
+@_jit
+def _sum(a, b):
+    # Builds to an add. Given a plain one, Triton 3.6 turns a sum of broadcast products into a dot in TF32.
+    return tl.fma(a, tl.full((), 1.0, a.dtype), b)
 
 
 @_jit

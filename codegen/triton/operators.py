@@ -22,7 +22,7 @@ _FUNCTIONS = {
     "floordiv": "_floor_divide_floats",
 }  # fmt: skip
 _FLOAT32_FUNCTIONS = {"exp2": "_exp2", "sigmoid": "_sigmoid", "tanh": "_tanh"}
-_COMBINERS = {"max": "_maximum", "min": "_minimum", "prod": "_product"}
+_COMBINERS = {"max": "_maximum", "min": "_minimum", "sum": "_sum", "prod": "_product"}
 
 
 def real(op: str, operands: Sequence[Code]) -> Code:
@@ -135,5 +135,6 @@ def collapse(op: str, tile: Code, dim: int) -> Code:
         op = {"sum": "max", "prod": "min"}.get(op, op)
     if dtype.itemsize < 4:
         tile = tile.to(torch.float32 if dtype.is_floating_point else torch.int32)
-    text = f"tl.sum({tile.text}, {dim})" if op == "sum" else f"tl.reduce({tile.text}, {dim}, {_COMBINERS[op]})"
+    plain = op == "sum" and not (dtype.is_floating_point and len(tile.dims) == 3)
+    text = f"tl.sum({tile.text}, {dim})" if plain else f"tl.reduce({tile.text}, {dim}, {_COMBINERS[op]})"
     return cast(Code(text, tile.dtype, dims), dtype)

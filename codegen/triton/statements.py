@@ -58,6 +58,7 @@ class _Writer(Printer):
     def __init__(self, ranges: Ranges, names: Names) -> None:
         super().__init__(ranges, names)
         self._names_of: dict[Expr, str] = {}
+        self._changing: set[str] = set()
         self._unsynchronised: set[Tensor] = set()
 
     def function_body(self) -> list[str]:
@@ -65,7 +66,7 @@ class _Writer(Printer):
         self.body(self.kernel.body)
         sizes = {p: name for p, name in self.parameters.items() if not isinstance(p, Tensor | Descriptor)}
         meanings = [f"{name} = {size_source(size)}" for size, name in sizes.items() if name != str(size)]
-        return [line for meaning in meanings for line in comment(meaning)] + self.scope.lines
+        return [line for meaning in meanings for line in comment(meaning)] + (self.scope.needed_lines() or ["pass"])
 
     def position(self, parameter: Parameter) -> int:
         tensor = parameter.tensor if isinstance(parameter, Descriptor) else parameter
@@ -85,6 +86,8 @@ class _Writer(Printer):
         """Begin a variable. Its name is new if that of the last one is in scope, where Triton would carry it."""
         if target in self.scope.values or target not in self._names_of:
             self._names_of[target] = self.names.fresh(target.name)
+        if isinstance(target, Axis) or target is BLOCK:
+            self.scope.indices[len(self.scope.lines)] = self._names_of[target]
         self.scope.lines.append(f"{self._names_of[target]} = {value.text}")
         self.scope.values[target] = Code(self._names_of[target], value.dtype, value.dims)
 
@@ -113,14 +116,17 @@ class _Writer(Printer):
     def assign(self, var: Var, value: Code, is_state: bool) -> None:
         if held := self.scope.values.get(var):
             self.scope.lines.append(f"{held.text} = {value.spread(held.dims, self.kernel.tiles).text}")
+        elif is_state:
+            self.define(var, value.spread(self.dims(var.axes), self.kernel.tiles))
+            self._changing.add(self.scope.values[var].text)
         else:
-            self.define(var, value.spread(self.dims(var.axes), self.kernel.tiles) if is_state else value)
+            self.define(var, value)
 
     def enter(self, axis: Axis, start: Code) -> None:
         if self.kernel.tiles[axis] == 1:
             self.define(axis, start)
             return
-        if start.number is None:
+        if start.number is None and (not start.text.isidentifier() or start.text in self._changing):
             name = self.names.fresh(f"{axis.name}_start")
             self.scope.lines.append(f"{name} = {start.text}")
             start = Code(name, start.dtype)
@@ -154,5 +160,5 @@ class _Writer(Printer):
     def nested(self, header: str) -> Iterator[None]:
         outer, self.scope = self.scope, self.scope.inner()
         yield
-        outer.lines += [header, *indented(self.scope.lines or ["pass"])]
+        outer.lines += [header, *indented(self.scope.needed_lines() or ["pass"])]
         self.scope = outer

@@ -59,7 +59,7 @@ def check_kernel(kernel: Kernel) -> None:
     checker = _Checker(kernel)
     for axis, tile in kernel.tiles.items():
         checker.need(tile == power_of_two_above(tile), f"the tile of {axis.name}, {tile}, is not a power of two")
-    named = {*kernel.tiles, *(s.var for s in statements(kernel.body) if isinstance(s, Assign))}
+    named: set[Axis | Var] = {*kernel.tiles, *(s.var for s in statements(kernel.body) if isinstance(s, Assign))}
     checker.need(len({value.name for value in named}) == len(named), "two axes or variables share a name")
     checker.body(kernel.body, {BLOCK})
 

@@ -27,7 +27,7 @@ _LIBDEVICE = {"rint": torch.round} | {
     name: getattr(torch, name) for name in ("exp", "expm1", "log1p", "tanh", "erf", "pow", "fmod", "trunc")
 }
 _ASSEMBLY = {"ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}
-_COMBINERS = {"_maximum": np.maximum, "_minimum": np.minimum, "_product": np.multiply}
+_COMBINERS = {"_maximum": np.maximum, "_minimum": np.minimum, "_sum": np.add, "_product": np.multiply}
 
 
 def interpret_kernels(namespace: dict[str, Any]) -> None:
