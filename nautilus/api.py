@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import torch
@@ -13,10 +14,8 @@ from nautilus.frontend import trace
 from nautilus.frontend.backend import Backend
 from nautilus.frontend.entry import through_dynamo
 from nautilus.frontend.sources import Callee
-from nautilus.ir.algebra import Program
 from nautilus.options import Options
-from nautilus.report import Report
-from nautilus.schedules import targets
+from nautilus.report import Fallback, Report
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _EFFORT_OF_MODE = {
@@ -40,7 +39,7 @@ def compile(function: Callable[..., Any] | None = None, /, **options: Any) -> An
     checked = Options.given(**options)
     if function is None:
         return functools.partial(compile, **options)
-    compiler = Backend(checked, _build, Callee.of(_callable(function)))
+    compiler = Backend(checked, pipeline.compile_program, Callee.of(_callable(function)))
     call = through_dynamo(function, compiler, checked.dynamic, checked.strict)
     if isinstance(function, torch.nn.Module):
         module: Any = torch.compile(function, backend=compiler, dynamic=checked.dynamic, fullgraph=checked.strict)
@@ -68,13 +67,14 @@ def backend(
 def explain(function: Callable[..., Any], /, *args: Any, target: str | None = None, **options: Any) -> Report:
     """What `compile` makes of `function(*args)`, without running it. It needs no GPU, and meta tensors will do.
 
-    `target` names a GPU architecture. It defaults to that of the arguments' device, or else to sm_90a.
+    `target` names a GPU architecture. It defaults to this machine's, or else to sm_90a.
     """
     checked = Options.given(**options)
-    gpus = [arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda]
-    chosen = targets.named(target) if target else targets.of_device(gpus[0]) if gpus else targets.DEFAULT
+    chosen = pipeline.find_target(target)
     traced = trace(_callable(function), args, checked.dynamic, strict=checked.strict)
-    return pipeline.explain_programs([*traced.programs, *traced.backward], checked, chosen)
+    report = pipeline.explain_programs([*traced.programs, *traced.backward], checked, chosen)
+    breaks = [Fallback("graph break", cause.reason, cause.line) for cause in traced.breaks]
+    return replace(report, fallbacks=[*breaks, *report.fallbacks])
 
 
 def _callable(function: Any) -> Any:
@@ -83,14 +83,10 @@ def _callable(function: Any) -> Any:
     return function
 
 
-def _build(program: Program, options: Options, args: Sequence[Any]) -> Callable[..., Any]:
-    return pipeline.compile_program(program, options, args)
-
-
 @functools.cache
 def _shared_backend(options: Options) -> Backend:
     """One for all of a model's graphs, so that a warning is given once."""
-    return Backend(options, _build)
+    return Backend(options, pipeline.compile_program)
 
 
 def _raising(error: NautilusError) -> Callable[..., Any]:

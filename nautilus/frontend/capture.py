@@ -1,12 +1,14 @@
 """From Dynamo's graph, through AOTAutograd, to lifted programs for the forward and the backward pass."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
@@ -38,6 +40,9 @@ def capture(
             names.update({name: short_name(node, callee) for name, node in originals.items()})
             floats.update(name for name, node in originals.items() if holds_float(node))
             _guard_changed_inputs(inputs, graph)
+        if kind == "forward":
+            # We never write over saved tensors. Left listed as ours to reuse, they would forbid `retain_graph`.
+            (_metadata().bw_donated_idxs or []).clear()
         name = f"{callee.name}_backward" if kind == "backward" else callee.name
         run = runner(lift(graph, name, names, frozenset(floats), kind == "inference"), kind, graph)
         run._boxed_call = True  # type: ignore[attr-defined]
@@ -53,6 +58,8 @@ def capture(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )(module, examples)
+    # Dynamo 2.11 remembers by name which floats had to become constants, and would do the same to other functions'.
+    TensorifyState.clear()
     return compiled
 
 
@@ -70,9 +77,18 @@ def positions(graph: fx.GraphModule) -> dict[fx.Node, int]:
 
 def changed_inputs(graph: fx.GraphModule) -> list[fx.Node]:
     """The inputs of the forward graph being compiled that the call changes."""
-    metadata: Any = TracingContext.get().fw_metadata
+    metadata = _metadata()
     nodes = graph.graph.find_nodes(op="placeholder")[len(metadata.tokens) :]
     return [node for node, info in zip(nodes, metadata.input_info, strict=False) if info.mutates_data]
+
+
+def leading_outputs() -> int:
+    """How many outputs the forward graph being compiled has before those of Dynamo's graph."""
+    return len(_metadata().tokens) + int(_metadata().num_mutated_inp_runtime_indices)
+
+
+def _metadata() -> Any:
+    return TracingContext.get().fw_metadata
 
 
 def _guard_changed_inputs(inputs: Sequence[fx.Node], graph: fx.GraphModule) -> None:
@@ -89,10 +105,21 @@ def _guard_changed_inputs(inputs: Sequence[fx.Node], graph: fx.GraphModule) -> N
     guard_overlaps([source_of(node) for node in tensors], [at for at, node in enumerate(tensors) if node in changed])
 
 
-def graph_break(module: fx.GraphModule) -> str | None:
+@dataclass(frozen=True)
+class GraphBreak:
+    """Python code that Dynamo could not follow. `line` is the user's."""
+
+    reason: str
+    line: str
+
+    def __str__(self) -> str:
+        return f"graph break: {self.reason}" + (f" ({self.line})" if self.line else "")
+
+
+def graph_break(module: fx.GraphModule) -> GraphBreak | None:
     """Why Dynamo ended this graph before the function's end, if it did."""
     cause = getattr(module, "compile_subgraph_reason", None)
     if cause is None or not cause.graph_break:
         return None
-    place = f" at {cause.user_stack[-1].filename}:{cause.user_stack[-1].lineno}" if cause.user_stack else ""
-    return f"graph break{place}: {cause.reason.strip().splitlines()[0]}"
+    line = "".join(f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in cause.user_stack[-1:])
+    return GraphBreak(cause.reason.strip().partition("\n")[0], line)

@@ -6,6 +6,7 @@ They are replaced in Dynamo's graph, above autograd, so their gradients follow f
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -94,6 +95,8 @@ def prepare(module: fx.GraphModule) -> None:
 
 
 def _prepared(node: fx.Node) -> Note:
+    if node.target is torch.nn.functional.multi_head_attention_forward:
+        return _with_our_attention(node)
     formula = _WRITTEN_OUT.get(node.target) if node.op == "call_function" else None
     eager = node.meta.get("example_value")
     if formula is None or not isinstance(eager, Tensor) or not eager.is_floating_point() or eager.is_nested:
@@ -101,6 +104,20 @@ def _prepared(node: fx.Node) -> Note:
     name = getattr(node.target, "__name__", formula.__name__)
     node.target = _as_eager_gives_it(formula, eager)
     return Note(node.name, name, eager.dtype)
+
+
+def _with_our_attention(node: fx.Node) -> Note:
+    """Dynamo does not look inside `multi_head_attention_forward`, so a copy of it is given another SDPA to call."""
+
+    def inner(query: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        with torch._C._DisableAutocast():
+            return attention(query, *args, **kwargs).to(query.dtype)
+
+    outer: Any = node.target
+    # The copy must not hand the call back to the original by way of a torch function mode.
+    scope = {**outer.__globals__, "scaled_dot_product_attention": inner, "has_torch_function": lambda _: False}
+    node.target = FunctionType(outer.__code__, scope, argdefs=outer.__defaults__)
+    return Note(node.name, outer.__name__, node.meta["example_value"][0].dtype)
 
 
 def _as_eager_gives_it(formula: Callable[..., Tensor], eager: Tensor) -> Callable[..., Tensor]:

@@ -16,8 +16,9 @@ _BEYOND_CORE = (
     aten._native_batch_norm_legit_no_training, aten._batch_norm_with_update_functional, aten._batch_norm_no_update,
     aten.native_batch_norm, aten.native_batch_norm_backward, aten.batch_norm_backward, aten.native_group_norm,
     aten.native_group_norm_backward, aten.native_layer_norm_backward, aten.leaky_relu, aten.hardtanh,
-    aten.nll_loss2d_forward, aten.reflection_pad1d, aten.reflection_pad2d, aten.replication_pad2d, aten.fmax,
-    aten.fmin, aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.round.decimals,
+    aten.nll_loss2d_forward, aten.reflection_pad1d, aten.reflection_pad2d, aten.replication_pad2d, aten.dist,
+    aten.upsample_nearest2d, aten.upsample_bilinear2d, aten.cudnn_batch_norm_backward, aten.narrow_copy,
+    aten.permute_copy, aten.view_copy.default, aten.unbind_copy,
 )  # fmt: skip
 # Each of these is one good kernel in PyTorch, and would decompose to something that cannot be lifted either.
 _KEPT_WHOLE = (
@@ -37,6 +38,15 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         and operator.overloadpacket not in _KEPT_WHOLE
         and torch.Tag.nondeterministic_seeded not in operator.tags
     }
+
+
+def is_decomposed(operator: Any) -> bool:
+    return str(operator) in _decomposed_names()  # a node's record of its operator is a copy, which equals nothing
+
+
+@cache
+def _decomposed_names() -> frozenset[str]:
+    return frozenset(map(str, decompositions()))
 
 
 def _for_real_numbers(decomposition: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from torch.utils._pytree import tree_map
@@ -62,7 +63,7 @@ def _copied(step: Step) -> Tensor | None:
 
 
 def _patched_copies(steps: tuple[Step, ...]) -> Iterator[tuple[int, Tensor]]:
-    for at, (step, following) in enumerate(zip(steps, steps[1:], strict=False)):
+    for at, (step, following) in enumerate(pairwise(steps)):
         patched = isinstance(step, Definition) and isinstance(following, Update) and following.tensor == step.tensor
         if patched and (original := _copied(step)):
             yield at, original

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from nautilus.errors import InternalError, Unsupported
 from nautilus.frontend.builder import Builder, Operation, own_name
 from nautilus.frontend.composites import note_of
-from nautilus.frontend.decompositions import decompositions
+from nautilus.frontend.decompositions import is_decomposed
 from nautilus.frontend.inplace import in_place, without_dead_steps
 from nautilus.frontend.names import identifier
 from nautilus.frontend.nodes import (
@@ -194,7 +194,7 @@ class _Lifter:
         operands = note.operands if note else None
         # PyTorch's own passes also add casts, which come from no operator.
         added = source is None and node.target == torch.ops.prims.convert_element_type.default
-        internal = operands is not None or added or source in decompositions()
+        internal = operands is not None or added or is_decomposed(source)
         return Operation(
             self.builder, fakes, self.names[node], origin_of(node), internal, operands, self._next_shape(node)
         )

@@ -22,7 +22,7 @@ class Names:
 
 
 def identifier(text: str) -> str:
-    name = re.sub(r"[^0-9A-Za-z_]+", "_", text).strip("_") or "value"
+    name = "_".join(re.findall(r"\w+", text, re.ASCII)).lstrip("_") or "value"
     if name[0].isdigit():
         return f"t_{name}"
     return f"{name}_" if keyword.iskeyword(name) else name

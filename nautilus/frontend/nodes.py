@@ -19,7 +19,15 @@ DTYPES = frozenset({
     torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64,
     torch.float8_e4m3fn, torch.float8_e5m2, torch.float16, torch.bfloat16, torch.float32, torch.float64,
 })  # fmt: skip
-_ON_MERIT = (aten.convolution, aten.convolution_backward, aten._assert_async, aten._assert_scalar)
+_ON_MERIT = (
+    aten.convolution,
+    aten.convolution_backward,
+    aten._assert_async,
+    aten._assert_scalar,
+    aten.sym_size,
+    aten.sym_stride,
+    aten.sym_storage_offset,
+)
 _FRAME = re.compile(r'File "(.+)", line (\d+), in .*\n(?:    (.*))?')
 _TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
 

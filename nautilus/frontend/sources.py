@@ -22,7 +22,7 @@ class Callee:
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Callee":
-        name = getattr(function, "__name__", type(function).__name__)
+        name = getattr(function, "__name__", type(function).__name__).replace("<lambda>", "function")
         try:
             signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
         except (TypeError, ValueError):  # many built-in functions have none

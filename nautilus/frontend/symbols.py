@@ -37,10 +37,11 @@ class Symbols:
         """The new symbol for `number`, if that is a bare symbol and was not met before."""
         if not isinstance(number, torch.SymInt):
             return None
-        theirs, hint = number.node.expr, number.node.hint
+        node: Any = number.node
+        theirs, hint = node.expr, node.hint
         if not theirs.is_Symbol or theirs in self._ours or hint is None:
             return None
-        positive = {"positive": True} if number.node.shape_env.bound_sympy(theirs).lower >= 1 else {}
+        positive = {"positive": True} if node.shape_env.bound_sympy(theirs).lower >= 1 else {}
         symbol = self._ours[theirs] = sympy.Symbol(self._names.fresh(name), integer=True, **positive)
         self.hints[symbol] = int(hint)
         return symbol

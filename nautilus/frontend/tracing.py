@@ -8,10 +8,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
 from torch.utils._pytree import tree_leaves, tree_map
 
-from nautilus.frontend.capture import Pass, Runner, capture, changed_inputs, graph_break, positions
+from nautilus.frontend.capture import (
+    GraphBreak,
+    Pass,
+    Runner,
+    capture,
+    changed_inputs,
+    graph_break,
+    leading_outputs,
+    positions,
+)
 from nautilus.frontend.dispatch import undisturbed_random_state
 from nautilus.frontend.entry import through_dynamo
 from nautilus.frontend.lift import Lifted
@@ -45,7 +53,7 @@ class Returned:
 class Traced:
     """A call as algebra.
 
-    `programs` are the forward programs in running order, with a line in `breaks` for each graph break between them.
+    `programs` are the forward programs in running order, with an entry in `breaks` for each graph break between them.
     `backward` has their gradients' programs, if an argument requires a gradient. `parameters` names each positional
     argument. `arguments` has a list for each forward program, with an entry for each of its inputs.
 
@@ -64,7 +72,7 @@ class Traced:
     programs: list[Program] = field(default_factory=list)
     arguments: list[list[Argument]] = field(default_factory=list)
     backward: list[Program] = field(default_factory=list)
-    breaks: list[str] = field(default_factory=list)
+    breaks: list[GraphBreak] = field(default_factory=list)
     result: Any = None
 
 
@@ -117,9 +125,8 @@ class _Tracer:
             if kind == "backward":
                 self.traced.backward.append(lifted.program)
             else:
-                metadata: Any = TracingContext.get().fw_metadata
                 changed = {positions(graph)[node] for node in changed_inputs(graph)}
-                forward.append((lifted, graph, changed, metadata.num_mutated_inp_runtime_indices))
+                forward.append((lifted, graph, changed, leading_outputs()))
             return lambda args: graph(*args)
 
         compiled = capture(module, examples, self.callee, runner)

@@ -53,10 +53,11 @@ def assert_lifts(function, *args, dynamic=None, fallbacks=(), **tolerance):
 
 
 def observed(function, args):
+    torch.manual_seed(0)
     result = function(*args)
     outputs = [x for x in torch.utils._pytree.tree_leaves(result) if isinstance(x, torch.Tensor) and x.requires_grad]
     inputs = [x for x in args if isinstance(x, torch.Tensor) and x.requires_grad]
-    weights = [torch.arange(x.numel()).cos().view(x.shape).to(x.dtype) for x in outputs]
+    weights = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in outputs]
     tensors = [x for x in args if isinstance(x, torch.Tensor)]
     return (
         result,

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from tests.frontend.lifting import Evaluated, copied, observed
 
 OPERATORS = {op.full_name: op for op in op_db}
-# Their results are random or uninitialised, or depend on memory that a copy of the sample does not have.
-INCOMPARABLE = ("empty", "rand", "dropout", "as_strided", "resize", "rrelu", "fractional", "jiterator", "sparse")
+# Their results are uninitialised, or depend on memory that a copy of the sample does not have.
+INCOMPARABLE = ("empty", "as_strided.partial_views", "resize", "jiterator", "sparse")
 
 
 def calls(name, dtype, count, gradients=True):

@@ -31,7 +31,7 @@ def _arange(op: Operation, start: Any, step: Any) -> Value:
 # Any value will do for an empty tensor, and zeros repeat bit for bit.
 _ZEROS = (
     aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty, aten.empty_like, aten.empty_strided,
-    aten.empty_permuted, aten.new_empty, aten.new_empty_strided,
+    aten.empty_permuted, aten.new_empty, aten.new_empty_strided, aten._efficientzerotensor,
 )  # fmt: skip
 
 RULES: dict[Any, Callable[..., Any]] = {

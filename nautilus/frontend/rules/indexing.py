@@ -11,8 +11,8 @@ from nautilus.frontend.builder import Operation
 from nautilus.frontend.rules import views
 from nautilus.frontend.values import Index, Patch, Shape, Value, element, index_of, replaced, rounded
 from nautilus.ir.algebra import axes_of
-from nautilus.ir.build import apply, fresh_axis, reduce, where
-from nautilus.ir.expr import Expr, Load, Tensor
+from nautilus.ir.build import apply, fresh_axis, reduce, where, widen
+from nautilus.ir.expr import Expr, Load, Tensor, is_map
 from nautilus.ir.sizes import Size
 
 aten = torch.ops.aten
@@ -52,8 +52,12 @@ def _index(op: Operation, x: Value, indices: Indices) -> Value:
 
 
 def _gathered(x: Value, index: Index) -> Expr:
-    # Not `x.at`, which would drop the check of an index into a dimension of size 1.
-    return element(x.raw(index), (), x.dtype)
+    found = x.raw(index)
+    # A view forgets its index into a dimension of size 1. That is 0 once checked, so adding it keeps the check.
+    checks = [at for at, size in zip(index, x.shape, strict=True) if size == 1 and is_map(at, "checked")]
+    if checks and isinstance(found, Load) and found.args:
+        found = Load(found.tensor, (sum(checks, found.args[0]), *found.args[1:]))
+    return widen(found)
 
 
 def _index_select(op: Operation, x: Value, dim: int, index: Value) -> Value:

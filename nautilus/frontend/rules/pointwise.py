@@ -108,6 +108,14 @@ def _cosh(x: Expr) -> Expr:
     return 0.5 * half * half + 0.5 / half / half
 
 
+def _ignoring_nan(op: str, a: Expr, b: Expr) -> Expr:
+    return where(apply("ne", a, a), b, where(apply("ne", b, b), a, apply(op, a, b)))
+
+
+def _atanh(x: Expr) -> Expr:
+    return 0.5 * (apply("log1p", x) - apply("log1p", -x))
+
+
 def _gelu(x: Expr, approximate: str) -> Expr:
     if approximate == "tanh":
         return 0.5 * x * (1 + apply("tanh", math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x))))
@@ -199,6 +207,9 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.tan: mapped(lambda x: apply("sin", x) / apply("cos", x), 1),
     aten.sinh: mapped(_sinh, 1),
     aten.cosh: mapped(_cosh, 1),
+    aten.atanh: mapped(_atanh, 1),
+    aten.fmax: mapped(partial(_ignoring_nan, "max"), 2, rounded),
+    aten.fmin: mapped(partial(_ignoring_nan, "min"), 2, rounded),
     aten.relu: mapped(lambda x: apply("max", x, 0), 1),
     aten.silu: mapped(lambda x: x * apply("sigmoid", x), 1),
     aten.gelu: mapped(_gelu, 1),

@@ -50,7 +50,8 @@ class Window:
         """The sum of `term` over the outputs whose windows reach across input `i`."""
         reach = [(k - 1) * gap + 1 for k, gap in zip(self.kernel, self.dilation, strict=True)]
         counts = [ceil_div(span, stride) for span, stride in zip(reach, self.stride, strict=True)]
-        which, covered, at = fresh_axis(product(counts)), TRUE, list(i[: -self.rank])
+        which, at = fresh_axis(product(counts)), list(i[: -self.rank])
+        covered: Expr = TRUE
         for dim, back in enumerate(unflatten(which, counts)):
             position = i[dim - self.rank] + self.padding[dim]
             at.append(position // self.stride[dim] - back)

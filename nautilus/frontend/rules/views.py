@@ -121,7 +121,7 @@ def _stack(op: Operation, parts: Sequence[Value], dim: int) -> Value:
 
 def _pad(op: Operation, x: Value, widths: Sequence[Size], fill: Any) -> Value:
     def body(i: Index) -> Expr:
-        inside = TRUE
+        inside: Expr = TRUE
         for dim, before in zip(reversed(range(x.rank)), widths[::2], strict=False):
             i = replaced(i, dim, i[dim] - before)
             inside = inside & (i[dim] >= 0) & (i[dim] < x.shape[dim])

@@ -1,0 +1,102 @@
+"""Sizes and numbers that change from call to call."""
+
+import threading
+
+import pytest
+import sympy
+import torch
+import torch.nn.functional as F
+
+from nautilus.ir.expr import Tensor
+from tests.frontend.lifting import Evaluated, assert_lifts
+
+
+def causal(q, k):
+    scores = q @ k.mT * q.shape[-1] ** -0.5
+    return scores.masked_fill(torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf).softmax(-1) @ k
+
+
+SHAPED = {
+    "attention": lambda x: causal(x, x),
+    "sdpa": lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "halves": lambda x: torch.cat([x[:, x.shape[1] // 2 :], x[:, : x.shape[1] // 2]], 1),
+    "flat": lambda x: x.mT.reshape(-1)[1::3].mean() + x.flatten(1).var(-1),
+    "tail": lambda x: F.pad(x[:, -3:], (0, x.shape[1] % 4)) / (x.shape[1] - 1) ** 0.5,
+    "norm and pool": lambda x: F.max_pool2d(F.layer_norm(x, x.shape[-1:]), 3, 2, 1),
+}
+
+
+@pytest.mark.parametrize("name", SHAPED)
+def test_one_program_serves_other_sizes(name):
+    function = SHAPED[name]
+    lifted = assert_lifts(function, torch.randn(3, 13, 6, requires_grad=name == "attention"), dynamic=True)
+    built = len(lifted.programs)
+    x = torch.randn(4, 15, 7, requires_grad=name == "attention")
+    torch.testing.assert_close(lifted(x), function(x))
+    assert len(lifted.programs) == built
+    tensors = [tensor for step in lifted.programs[0].steps for tensor in step.writes]
+    parts = {type(part) for t in tensors for size in t.shape for part in sympy.preorder_traversal(sympy.sympify(size))}
+    assert all(part.__module__.startswith("sympy") for part in parts)
+
+
+def test_each_bucket_is_built_once():
+    lifted = Evaluated(lambda x: x.sum(), dynamic=True)
+    for length in (5, 8, 7, 9, 16, 6, 17):
+        assert lifted(torch.ones(length)) == length
+    assert [list(program.bucket.hints.values()) for program in lifted.programs] == [[5], [9], [17]]
+    assert all(symbol.is_positive and symbol.is_integer for symbol in lifted.programs[0].bucket.hints)
+
+
+def test_an_integer_argument_may_be_negative():
+    lifted = Evaluated(lambda x, shift: (x + shift) // 3, dynamic=True)
+    x = torch.arange(5)
+    for shift in (7, -7, 0, 100):
+        assert torch.equal(lifted(x, shift), (x + shift) // 3)
+
+
+def test_a_changing_float_is_an_argument():
+    Evaluated(lambda x, limit: x.clamp(max=limit), dynamic=True)(torch.ones(3), 0.5)  # here it has to be a constant
+    lifted = Evaluated(lambda x, factor: x * (factor / 2))
+    for factor in (0.5, 1.5, 2.5, 3.5):
+        assert lifted(torch.ones(3), factor).tolist() == [factor / 2] * 3
+    assert len(lifted.programs) == 2 and not lifted.calls
+    assert [x.name for x in lifted.programs[1].inputs if isinstance(x, Tensor) and x.on_host] == ["factor"]
+
+
+@pytest.mark.parametrize("numbers", [(2, 2.0, 0.0, -0.0), (0.0, -0.0, 0.0), (-0.0, 0.0)])
+def test_numbers_that_compare_equal_are_told_apart(numbers):
+    def scaled(n, factor):
+        return n * factor, 1 / (n * factor)
+
+    lifted, n = Evaluated(scaled), torch.arange(1, 4)
+    for number in numbers:
+        torch.testing.assert_close(lifted(n, number), scaled(n, number))
+
+
+def test_the_backward_pass_is_built_again_for_another_matmul_precision():
+    lifted, x = Evaluated(lambda x: (x @ x).sum()), torch.randn(3, 3, requires_grad=True)
+    loss = lifted(x)
+    loss.backward(retain_graph=True)
+    torch.set_float32_matmul_precision("high")
+    try:
+        loss.backward()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert [program.name for program in lifted.programs] == ["function", "function_backward", "function_backward"]
+
+
+def test_threads_build_a_bucket_once():
+    lifted = Evaluated(lambda x: x.sum(), dynamic=True)
+    lifted(torch.ones(5))
+    start, results = threading.Barrier(4), []
+
+    def work():
+        start.wait()
+        results.append(int(lifted(torch.ones(100))))
+
+    threads = [threading.Thread(target=work) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert results == [100] * 4 and len(lifted.programs) == 2
