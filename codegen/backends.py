@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from nautilus.codegen import triton
+from nautilus.codegen import cuda, triton
 from nautilus.codegen.interface import Generator, KernelCode, Resources
 from nautilus.errors import Unsupported
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Kernel
 
-_GENERATORS: dict[str, Generator] = {"triton": triton}
+_GENERATORS: dict[str, Generator] = {"triton": triton, "cuda": cuda}
 
 
 def _generator(kernel: Kernel) -> Generator:

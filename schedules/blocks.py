@@ -23,12 +23,13 @@ WIDEST_OPERAND = 256
 class Layout:
     """The roles of a nest's axes, the row axis first. Reductions of a size in `looped` are loops; others are whole.
 
-    If `swapped`, the row axis is the tensor cores' narrow side.
+    If `swapped`, the row axis is the tensor cores' narrow side. If `lagging`, references may lag behind their maxima.
     """
 
     roles: Mapping[Axis, Role]
     looped: frozenset[Size]
     swapped: bool = False
+    lagging: bool = False
 
 
 @dataclass
@@ -76,7 +77,7 @@ class _Builder:
                 passes.append(home)
             home.members.append(member)
             pass_of[member] = home
-        folds = [fold for p in passes if (fold := fuse(p.members, p.axis))]
+        folds = [fold for p in passes if (fold := fuse(p.members, p.axis, self.layout.lagging))]
         for fold in folds:
             self.finished.update(fold.results)
         for fold in folds:

@@ -4,7 +4,7 @@ It only has to rank. The tuner measures what it ranks highly.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -55,7 +55,7 @@ def _times(factors: Iterable[Array]) -> Array:
     return reduce(np.multiply, factors, 1.0)
 
 
-class _Model:
+class Model:
     def __init__(self, family: Family, knobs: Mapping[str, Array], target: Target) -> None:
         self.family, self.graph, self.knobs, self.target = family, family.graph, knobs, target
         self.size = family.bucket.typical
@@ -64,12 +64,10 @@ class _Model:
         self.parts = knobs.get(SPLIT, 1)
         self.blocks = _times(self.steps[axis] for axis in self.graph.axes(Role.POINT, Role.TILED)) * self.parts
         self.threads = knobs["warps"] * 32
-        self.idle_parts: Array = False
+        self.invalid: Array = False
         for fold in self.graph.live_folds:
             if fold is family.split:
-                self.idle_parts = (
-                    np.ceil(self.steps[fold.axis] / self.parts) * (self.parts - 1) >= self.steps[fold.axis]
-                )
+                self.invalid = np.ceil(self.steps[fold.axis] / self.parts) * (self.parts - 1) >= self.steps[fold.axis]
                 self.steps[fold.axis] = np.ceil(self.steps[fold.axis] / self.parts)
             if (share := self._visible_share(fold)) < 1:
                 self.steps[fold.axis] = np.minimum(self.steps[fold.axis] * share + 1, self.steps[fold.axis])
@@ -134,6 +132,10 @@ class _Model:
             elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
                 computed = any(isinstance(n, Dot | Var) and n.free >= set(self.span(node)) for n in walk(node))
                 flying = np.maximum(flying, self.elements(node) * (0.4 if computed and self.family.dots else 1))
+        for dot in self.family.dots:  # the older instruction takes both operands from registers
+            rows = _times(self.tiles[axis] for axis in self.span(dot.args[0]) if axis is not dot.axis)
+            fragments = self.tiles[dot.axis] / 4 * self.threads
+            flying = np.maximum(flying, np.where(rows < self.target.matrix_rows, fragments * 1.3, 0))
         loaded = sum(self.elements(f) * f.dtype.itemsize / 4 for f in self.fetches if f not in self.staged)
         return (held + flying + loaded * 0.7) / self.threads + (30 if self.family.dots else 18)
 
@@ -153,19 +155,24 @@ class _Model:
                 )
         return total
 
+    def matrix_share(self, rows: Array, columns: Array) -> Array:
+        """Operands come from shared memory, so the rate falls with the columns that each instruction covers."""
+        wide = (rows >= self.target.matrix_rows) & (self.knobs["warps"] >= 4)
+        own_columns = columns / np.maximum(self.knobs["warps"] * 16 / rows, 1)
+        return np.where(wide, 1 / (1 + 20 / own_columns), 0.55 / (1 + 16 / rows + 16 / columns))
+
     def matrix_us(self) -> Array:
         total: Array = 0.0
         for dot in self.family.dots:
             rows, columns = (
                 _times(self.tiles[a] for a in self.span(side) if a is not dot.axis) for side in dot.args[:2]
             )
-            groups = np.maximum(self.knobs["warps"] // 4, 1)
-            wide = (rows >= self.target.matrix_rows) & (self.knobs["warps"] >= 4)
-            # Operands come from shared memory, so the rate falls with the columns that each instruction covers.
-            own_columns = columns / np.maximum(groups * 64 / rows, 1)
-            share = np.where(wide, 1 / (1 + 20 / own_columns), 0.55 / (1 + 16 / rows + 16 / columns))
+            share = self.matrix_share(rows, columns)
             depth = self.tiles[dot.axis]
             flops = 2 * rows * columns * (depth + 8) * self.repeats(*dot.args[:2])
+            # Where nothing but products fills a step, two stages leave the tensor cores waiting for a tile.
+            if all(isinstance(side, Fetch) and dot.axis in self.family.nesting for side in dot.args[:2]):
+                share = share / (1 + 0.25 / (self.knobs["stages"] - 1) ** 2)
             total = total + flops / share / matrix_rate(dot.args[0].dtype, dot.products, self.target)
         return total * self.target.processors
 
@@ -191,9 +198,19 @@ class _Model:
         plain = plain + copies * np.where(self.knobs.get("tma", 0), 0.1, 0.6) + 30 * self.threads
         return _softly_larger(plain / LANES, special / SPECIAL_LANES) / self.target.cycles_per_us
 
+    def start_us(self) -> Array:
+        return MEMORY_LATENCY_US + BLOCK_START_US + 0.3 * self.knobs.get("tma", 0)
+
+    def hidden_share(self, warps: Array) -> Array:
+        """How much of the shorter of products and arithmetic runs during the longer."""
+        return np.where(warps >= 8, 0.35, 0)
+
+    def blocks_each(self) -> Array:
+        return np.ceil(self.blocks / self.target.processors)
+
     def waiting_us(self) -> Array:
         """The time in which one block alone leaves its processor idle."""
-        total: Array = MEMORY_LATENCY_US + BLOCK_START_US + 0.3 * self.knobs.get("tma", 0)
+        total = self.start_us()
         for axis in self.family.nesting:
             loads = [fetch for fetch in self.fetches if axis in fetch.free]
             ahead = self.knobs["stages"] - 0.5 if any(fetch in self.staged for fetch in loads) else 1
@@ -225,7 +242,7 @@ class _Model:
         if self.family.split is None:
             return 0.0
         states = sum(_times(self.size(axis.size) for axis in s.var.axes) * 4 for s in self.family.split.states)
-        return LAUNCH_US + MEMORY_LATENCY_US + 2 * states * self.parts / self.target.bytes_per_us
+        return self.family.merge_us + 2 * states * self.parts / self.target.bytes_per_us
 
     def total_us(self) -> Array:
         registers, shared, target = self.registers(), self.shared_bytes(), self.target
@@ -235,15 +252,15 @@ class _Model:
             MOST_THREADS / self.threads,
         ]
         resident = np.minimum(np.floor(reduce(np.minimum, limits)), 32)
-        fits = (registers <= MOST_REGISTERS) & (resident >= 1) & np.logical_not(self.idle_parts)
+        fits = (registers <= MOST_REGISTERS) & (resident >= 1) & np.logical_not(self.invalid)
         resident = np.maximum(resident, 1)
         device, cache = self.memory_us(resident)
         matrix, arithmetic = self.matrix_us(), self.arithmetic_us()
-        each = np.ceil(self.blocks / target.processors)
+        each = self.blocks_each()
         warps = np.minimum(resident, each) * self.knobs["warps"]
         # Few warps cannot fill a processor, nor hide one's arithmetic behind another's products.
         arithmetic = arithmetic * np.maximum(6 / warps, 1)
-        busy = np.maximum(matrix, arithmetic) + np.minimum(matrix, arithmetic) * np.where(warps >= 8, 0.5, 1)
+        busy = np.maximum(matrix, arithmetic) + np.minimum(matrix, arithmetic) * (1 - self.hidden_share(warps))
         busy = _softly_larger(busy, cache)
         waves = np.maximum(self.blocks / (target.processors * resident), 1)
         # The last blocks leave memory idle, and threads that hold many registers overlap their loads badly.
@@ -264,14 +281,14 @@ def _sample(count: int) -> Array:
     return np.sort(np.random.default_rng(0).choice(count, MOST_MEMBERS, replace=False))
 
 
-def choices(family: Family, target: Target) -> list[Choice]:
+def choices(family: Family, target: Target, model: Callable[..., Model] = Model) -> list[Choice]:
     """The members of the family that fit and are not hopeless, the fastest first."""
     ranges = family.knobs(target)
     shape = [len(values) for values in ranges.values()]
     members = np.arange(count) if (count := math.prod(shape)) <= MOST_MEMBERS else _sample(count)
     places = np.unravel_index(members, shape)
     table = np.stack([np.array(values, float)[at] for values, at in zip(ranges.values(), places, strict=True)], 1)
-    times = np.broadcast_to(_Model(family, dict(zip(ranges, table.T, strict=True)), target).total_us(), len(table))
+    times = np.broadcast_to(model(family, dict(zip(ranges, table.T, strict=True)), target).total_us(), len(table))
     best = np.argsort(times, kind="stable")[:CHOICES_KEPT]
     kept = best[np.isfinite(times[best]) & (times[best] <= SLOWEST_KEPT * times[best[0]])]
     rows = zip(table[kept].astype(int).tolist(), times[kept].tolist(), strict=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Expr, is_map, walk
@@ -22,17 +22,20 @@ SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 1
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """If `split` is one of the graph's folds, blocks share its loop and a second kernel merges their results."""
+    """With a `split`, blocks share that fold's loop and store its states. A second kernel takes `merge_us` to finish."""
+
+    backend: ClassVar[Literal["triton", "cuda"]] = "triton"
 
     nest: Nest
     graph: Graph
     bucket: Bucket
     split: Fold | None = None
+    merge_us: float = 0.0
 
     @cached_property
     def name(self) -> str:
         roles = [f"{axis.name}:{role}" for axis, role in self.graph.roles.items() if role != Role.POINT]
-        return " ".join([*roles, *([SPLIT] if self.split else [])]) or "scalar"
+        return " ".join([self.backend, *roles, *([SPLIT] if self.split else [])])
 
     @cached_property
     def dots(self) -> list[Dot]:
@@ -93,7 +96,7 @@ class Family:
     def nesting(self) -> dict[Axis, frozenset[Axis]]:
         """For each loop, the loops around it."""
         around = {axis: frozenset[Axis]() for axis in self.graph.axes(Role.SWEEP)}
-        for fold in sorted(self.graph.folds, key=lambda fold: int(fold.axis.name[1:])):
+        for fold in sorted(self.graph.live_folds, key=lambda fold: int(fold.axis.name[1:])):
             loops = {axis for state in fold.states for axis in state.var.axes if axis in around}
             around[fold.axis] = frozenset(loops).union(*(around[axis] for axis in loops))
         return around

@@ -14,6 +14,7 @@ from nautilus.ir.ops import LOG2_E, OPERATORS, REDUCERS, identity
 from nautilus.ir.tile import Var
 from nautilus.schedules.repair import Combination, derive, symbols_of, to_expr
 
+HEADROOM = 8  # the powers of two by which a term may exceed 1 while its reference lags
 NOWHERE = 2**31 - 1  # the position of no element
 
 
@@ -37,25 +38,28 @@ def _attains(value: Expr, best: Expr) -> Expr:
 class _Centre:
     """A running reference near `data`, and `shift`, the reference of a partial result less the present one."""
 
+    reducer: str
     data: Expr
     reference: Expr
     shift: Expr
 
 
 class _Monoid:
-    def __init__(self, axis: Axis) -> None:
-        self.axis = axis
-        self.states: dict[tuple[str, Expr], State] = {}
+    def __init__(self, axis: Axis, lagging: bool) -> None:
+        self.axis, self.lagging = axis, lagging
+        self.states: dict[tuple[object, ...], State] = {}
         self.results: dict[Reduce, Expr] = {}
         self.repairs: list[str] = []
 
-    def declare(self, reducer: str, term: Expr) -> Var:
+    def declare(self, reducer: str, term: Expr, slack: float = 0.0) -> Var:
         """The variable for this reduction, which is carried unchanged until told otherwise."""
-        if (reducer, term) not in self.states:
-            name = f"{self.axis.name}.{reducer}{len(self.states)}"  # no variable of a tile program has a dot
+        key = (reducer, term, slack) if slack else (reducer, term)
+        if key not in self.states:
+            # No variable of a tile program has a dot in its name.
+            name = f"{self.axis.name}.{'reference' if slack else reducer}{len(self.states)}"
             var = Var(name, term.dtype, term.free - {self.axis})
-            self.states[reducer, term] = State(var, reducer, term, earlier(var))
-        return self.states[reducer, term].var
+            self.states[key] = State(var, reducer, term, earlier(var), slack=slack)
+        return self.states[key].var
 
     def carry(self, reducer: str, term: Expr, carried: Expr, operands: torch.dtype | None, lanewise: bool) -> None:
         self.states[reducer, term] = State(self.declare(reducer, term), reducer, term, carried, operands, lanewise)
@@ -77,9 +81,9 @@ class _Monoid:
             self.results[member] = var = self.declare(member.op, body)
             self.carry(member.op, body, earlier(var), member.operands, True)
 
-    def centre(self, reducer: str, data: Expr) -> _Centre:
+    def centre(self, reducer: str, data: Expr, slack: float = 0.0) -> _Centre:
         """Centre on the running maximum, minimum or mean. Until there is one the reference is 0, and nothing moves."""
-        state = self.declare(reducer, data)
+        state = self.declare(reducer, data, slack if self.lagging else 0.0)
         if reducer == "sum":
             count = self.declare("sum", const(1, data.dtype))
             reference, before = state / apply("max", count, 1), earlier(state) / earlier(count)
@@ -88,7 +92,7 @@ class _Monoid:
             nothing = identity(reducer, data.dtype)
             reference, before = where(apply("eq", state, nothing), 0, state), earlier(state)
             empty = apply("eq", before, nothing)
-        return _Centre(data, reference, where(empty, 0, before - reference))
+        return _Centre(reducer, data, reference, where(empty, 0, before - reference))
 
 
 class _Summand:
@@ -156,7 +160,7 @@ class _Summand:
         data, slope = affine[0], affine[1] * (scale or 1)
         if data not in self.centres:
             self.centres[data] = self._choose_centre(data, masks, None if scale is None else slope)
-        elif scale is not None and ("max" if slope > 0 else "min", self.centres[data].data) not in self.monoid.states:
+        elif scale is not None and self.centres[data].reducer != ("max" if slope > 0 else "min"):
             raise _NoRepair
         centre = self.centres[data]
         y = self._symbol("y", centre.data - centre.reference)
@@ -178,7 +182,7 @@ class _Summand:
         if (reducer, data) not in states:
             for mask in masks:
                 data = where(mask, data, identity(reducer, data.dtype))
-        return self.monoid.centre(reducer, data)
+        return self.monoid.centre(reducer, data, HEADROOM / abs(exponent_slope))
 
     def _abstract(self, expr: Expr, masks: tuple[Expr, ...]) -> tuple[sympy.Expr, bool]:
         """`expr` in sympy, and whether it holds a sum that is not centred. A product of two such would cancel."""
@@ -257,8 +261,8 @@ def _has_power(expr: Expr) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _fused(members: tuple[Reduce, ...], axis: Axis) -> Fold | None:
-    monoid = _Monoid(axis)
+def _fused(members: tuple[Reduce, ...], axis: Axis, lagging: bool) -> Fold | None:
+    monoid = _Monoid(axis, lagging)
     try:
         for member in members:
             monoid.add(member)
@@ -267,6 +271,6 @@ def _fused(members: tuple[Reduce, ...], axis: Axis) -> Fold | None:
     return Fold(axis, tuple(monoid.states.values()), monoid.results, tuple(dict.fromkeys(monoid.repairs)))
 
 
-def fuse(members: Sequence[Reduce], axis: Axis) -> Fold | None:
+def fuse(members: Sequence[Reduce], axis: Axis, lagging: bool = False) -> Fold | None:
     """One pass over `axis` for all of `members`, which are in dependency order. None if one of them has no repair."""
-    return _fused(tuple(members), axis)
+    return _fused(tuple(members), axis, lagging)

@@ -6,50 +6,58 @@ from nautilus.ir.affine import linear
 from nautilus.ir.build import apply, const
 from nautilus.ir.expr import Axis, Expr, Fetch
 from nautilus.ir.graph import Graph, Role
-from nautilus.ir.sizes import Bucket, Size, ceil_div, product
+from nautilus.ir.sizes import Size, ceil_div, exact_quotient, product
 from nautilus.ir.tile import BLOCK
 from nautilus.schedules.family import Family
 
-BAND = 8  # tiles of one axis that neighbouring blocks cover, so that both operands of a product stay in the cache
+BAND = 16  # tiles of one axis that neighbouring blocks cover, so that both operands of a product stay in the cache
 
 
 def block_starts(
-    family: Family, graph: Graph, tiles: Mapping[Axis, int], bucket: Bucket
+    family: Family, graph: Graph, tiles: Mapping[Axis, int], knobs: Mapping[str, int]
 ) -> tuple[Size, dict[Axis, Expr]]:
     """The number of blocks, and where each one's tiles start. Neighbours share as much of what they read as they can."""
+    size, axes = family.bucket.typical, graph.axes(Role.POINT, Role.TILED)
+    counts = {axis: ceil_div(axis.size, tiles[axis]) for axis in axes}
     fetches = [node for node in graph.nodes if isinstance(node, Fetch)]
     strides = linear(graph.stores[0].offset).terms
+    paired = graph.axes(Role.TILED)[:1] if knobs.get("cluster", 1) > 1 or knobs.get("run", 0) > 1 else []
 
-    def shared_bytes(axis: Axis) -> int:
+    def slowness(axis: Axis) -> tuple[object, ...]:
         sharing = (fetch for fetch in fetches if axis not in fetch.free)
-        return sum(bucket.typical(product(_reach(f, graph, tiles))) * f.dtype.itemsize for f in sharing)
+        shared = sum(size(_reach(fetch, graph, tiles)) * fetch.dtype.itemsize for fetch in sharing)
+        return counts[axis] == 1, axis not in paired, -shared, size(strides.get(axis, 0))
 
-    axes = graph.axes(Role.POINT, Role.TILED)
-    counts = {axis: ceil_div(axis.size, tiles[axis]) for axis in axes}
-    fastest_first = sorted(axes, key=lambda a: (counts[a] == 1, -shared_bytes(a), bucket.typical(strides.get(a, 0))))
+    fastest_first = sorted(axes, key=slowness)
     numbers: dict[Axis, Expr] = {}
     rest: Expr = BLOCK
-    if len(axes) > 1 and all(
-        graph.roles[a] == Role.TILED and bucket.typical(counts[a]) > BAND for a in fastest_first[:2]
-    ):
-        banded, other = fastest_first[:2]
-        if family.matrix_axes >= {banded, other}:
-            plane = counts[banded] * counts[other]
-            place, rest = (rest % plane, rest // plane) if len(axes) > 2 else (rest, const(0))
-            first, along = place // (BAND * counts[other]) * BAND, place % (BAND * counts[other])
-            even = isinstance(counts[banded], int) and counts[banded] % BAND == 0
-            height = const(BAND) if even else apply("min", counts[banded] - first, BAND)
-            numbers = {banded: first + along % height, other: along // height}
+    plane = [axis for axis in fastest_first[:2] if axis in family.matrix_axes and size(counts[axis]) > 1]
+    if len(plane) == 2 and size(counts[plane[0]]) > BAND:
+        area = product(counts[axis] for axis in plane)
+        numbers, rest = (
+            dict(zip(plane, _banded(rest % area, *map(counts.__getitem__, plane)), strict=True)),
+            rest // area,
+        )
     for axis in fastest_first[len(numbers) :]:
         numbers[axis] = const(0) if counts[axis] == 1 else rest % counts[axis]
         rest //= counts[axis]
-    for axis in axes:
-        lasts = (seen.visible.last for seen in family.visibility.values())
-        if any(last and axis in last.free for last in lasts) and graph.roles[axis] == Role.TILED:
-            numbers[axis] = counts[axis] - 1 - numbers[axis]  # the longest loops start first
+    limits = [seen.visible.last for seen in family.visibility.values()]
+    for axis in graph.axes(Role.TILED):
+        last, number = counts[axis] - 1, numbers[axis]
+        if knobs.get("run", 0) > 1 and axis in paired:  # a long loop and a short one make a pair
+            numbers[axis] = apply("where", apply("eq", number % 2, 0), last - number // 2, number // 2)
+        elif any(limit and axis in limit.free for limit in limits):  # the longest loops start first
+            numbers[axis] = last - number
     return product(counts.values()), {axis: numbers[axis] * tiles[axis] for axis in axes}
 
 
-def _reach(fetch: Fetch, graph: Graph, tiles: Mapping[Axis, int]) -> list[Size]:
-    """The extents of what one block reads."""
-    return [axis.size if graph.roles[axis] in (Role.LOOP, Role.SWEEP) else tiles[axis] for axis in fetch.free]
+def _banded(place: Expr, rows: Size, columns: Size) -> tuple[Expr, Expr]:
+    """Down a band of rows, then across it, then on to the next band."""
+    first, along = place // (BAND * columns) * BAND, place % (BAND * columns)
+    height = const(BAND) if exact_quotient(rows, BAND) is not None else apply("min", rows - first, BAND)
+    return first + along % height, along // height
+
+
+def _reach(fetch: Fetch, graph: Graph, tiles: Mapping[Axis, int]) -> Size:
+    """The elements that one block reads."""
+    return product(axis.size if graph.roles[axis] in (Role.LOOP, Role.SWEEP) else tiles[axis] for axis in fetch.free)

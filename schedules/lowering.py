@@ -17,7 +17,7 @@ from nautilus.schedules.emitter import Emitter, contracted, tidied
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.grid import block_starts
 
-GENERATOR_KNOBS = ("warps", "stages", "tma", "stream")
+GENERATOR_KNOBS = ("warps", "stages", "tma", "stream", "overlap", "turns", "lazy", "cluster", "run")
 
 
 class _Lowering:
@@ -36,7 +36,7 @@ class _Lowering:
         return self.out.value(self.contract(expr))
 
     def kernel(self, name: str, notes: tuple[str, ...]) -> Kernel:
-        blocks, starts = block_starts(self.family, self.graph, self.tiles, self.bucket)
+        blocks, starts = block_starts(self.family, self.graph, self.tiles, self.knobs)
         for axis, start in starts.items():
             self.starts[axis] = self.out.name(start, f"{axis.name}_start") if self.tiles[axis] > 1 else axis
             self.out.emit(Enter(axis, self.starts[axis] if self.tiles[axis] > 1 else start))
@@ -52,7 +52,14 @@ class _Lowering:
         self._store(stores)
         knobs = {knob: self.knobs[knob] for knob in GENERATOR_KNOBS if knob in self.knobs}
         return Kernel(
-            name, tuple(self.tensors), self.tiles, blocks, tidied(self.out.scopes[0].body), knobs, notes=notes
+            name,
+            tuple(self.tensors),
+            self.tiles,
+            blocks,
+            tidied(self.out.scopes[0].body),
+            knobs,
+            self.family.backend,
+            notes,
         )
 
     def _store(self, stores: list[Store]) -> None:
@@ -111,7 +118,11 @@ class _Lowering:
         updates = []
         for state, var in held.items():
             step = self.graph.steps[state.var]
-            new = self.value(accumulated(state.reducer, state.carried, step.args[0] if fold.axis in var.axes else step))
+            update = accumulated(state.reducer, state.carried, step.args[0] if fold.axis in var.axes else step)
+            if state.slack and self.knobs.get("lazy"):
+                passed = step > state.old + state.slack if state.reducer == "max" else step < state.old - state.slack
+                update = where(passed, step, state.old)
+            new = self.value(update)
             out.bind({state.var: new})
             updates.append(Assign(var, new))
         for update in updates:

@@ -132,7 +132,8 @@ def _merges(nest: Nest, bucket: Bucket) -> Iterator[Nest]:
         if any((outer in offset.free) != (inner in offset.free) for offset in accesses):
             continue
         adjacent = outer in strides and strides[outer] == normal(strides.get(inner, 0) * inner.size)
-        few_rows = bucket.typical(inner.size) < FEW_ROWS and any(inner not in operand.free for operand in operands)
+        few_rows = all(bucket.typical(axis.size) < FEW_ROWS for axis in (outer, inner))
+        few_rows = few_rows and any(inner not in operand.free for operand in operands)
         if adjacent or few_rows:
             both = fresh_axis(outer.size * inner.size)
             merged = nest.substituted({outer: both // inner.size, inner: both % inner.size}, both)

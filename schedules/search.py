@@ -12,17 +12,17 @@ from nautilus.schedules.regions import region_key
 from nautilus.schedules.stage import SLACK, StageSearch
 
 MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT = 10, 60, 4
-PLAN_SLACK, MEMORY_SLACK = 1.3, 2.0
+PLAN_SLACK, HANDICAP = 1.3, 2.0
 
 
 class _Search:
     def __init__(self, region: Program, variants: Sequence[Variant], setting: Setting, exhaustive: bool) -> None:
-        self.setting, self.exhaustive = setting, exhaustive
+        self.region, self.setting, self.exhaustive = region, setting, exhaustive
         self.cuts = {variant: Cuts(region, variant) for variant in variants}
         self.stages: dict[object, StageSearch] = {}
         self.seen: set[tuple[StageSearch, ...]] = set()
         self.frontier: list[tuple[float, Variant, frozenset[Cut], tuple[StageSearch, ...]]] = []
-        self.plans: list[Plan] = []
+        self.plans: dict[Plan, float] = {}  # each with the time by which it is ranked
         self.pruned: list[str] = []
 
     def offer(self, variant: Variant, chosen: frozenset[Cut]) -> None:
@@ -67,8 +67,15 @@ class _Search:
             self.pruned.append(f"plan [{name}]: {reason}")
             return math.inf
         repairs = dict.fromkeys(line for stage in stages for line in stage.repairs)
-        self.plans.append(Plan(name, found, (*variant.rules, *repairs)))
-        return self.plans[-1].estimate_us
+        plan = Plan(name, found, (*variant.rules, *repairs))
+        # Users count on memory that grows with their tensors, and on getting the generator that they ask for.
+        backends = {
+            stage.search.families[c.family].backend for stage in stages for c in stage.stage.choices[:1] if c.knobs
+        }
+        handicaps = _is_expansive(plan, self.region) + (self.setting.backend == "cuda" and "cuda" not in backends)
+        # Of plans that the model can hardly tell apart, the earlier variant and the fewer stages come first.
+        self.plans[plan] = plan.estimate_us * HANDICAP**handicaps * (1 + 0.01 * len(self.plans))
+        return self.plans[plan]
 
 
 def _is_expansive(plan: Plan, region: Program) -> bool:
@@ -87,16 +94,14 @@ def explore(
     search.run()
     if not search.plans:
         raise Unsupported("; ".join(search.pruned))
-    # Of plans that the model can hardly tell apart, the earlier variant and the fewer stages come first.
-    ranked = sorted(enumerate(search.plans), key=lambda pair: pair[1].estimate_us * (1 + 0.01 * pair[0]))
-    plans = [plan for _, plan in ranked]
-    # Users count on memory that grows with their tensors, not with a product of their sizes.
-    lean = [plan for plan in plans if not _is_expansive(plan, region)]
-    if lean and lean[0].estimate_us <= MEMORY_SLACK * plans[0].estimate_us:
-        search.pruned += [f"plan [{plan.name}] stores more than it reads" for plan in plans if plan not in lean]
-        plans = lean
-    kept = [plan for plan in plans if plan.estimate_us <= PLAN_SLACK * plans[0].estimate_us][:MOST_PLANS_KEPT]
-    slower = [f"plan [{plan.name}] would take about {plan.estimate_us:.3g} µs" for plan in plans if plan not in kept]
+    plans = sorted(search.plans, key=search.plans.__getitem__)
+    kept = [plan for plan in plans if search.plans[plan] <= PLAN_SLACK * search.plans[plans[0]]][:MOST_PLANS_KEPT]
+    slower = [
+        f"plan [{plan.name}] would take about {plan.estimate_us:.3g} µs"
+        + (", and stores more than it reads" if _is_expansive(plan, region) else "")
+        for plan in plans
+        if plan not in kept
+    ]
     within = (
         line
         for stage in search.stages.values()

@@ -24,17 +24,21 @@ def splittable(family: Family) -> Fold | None:
 
 def _partial(state: State, part: Axis) -> tuple[Tensor, Expr]:
     axes = [part, *in_order(state.var.axes)]
-    tensor = Tensor.dense(f"partial_{state.var.name.partition('.')[2]}", (axis.size for axis in axes), state.var.dtype)
+    name = f"partial_{state.var.name.partition('.')[2]}"
+    tensor = Tensor.dense(name, (axis.size for axis in axes), state.var.dtype)
     return tensor, address(tensor, axes)[0]
 
 
 def partial_graph(graph: Graph, fold: Fold, parts: int) -> Graph:
+    """The graph that stores the states of one of `parts` shares of the fold, and does nothing else."""
     part, stores = Axis(SPLIT, parts), []
     for state in fold.states:
         tensor, offset = _partial(state, part)
         inside = (Inside(axis) for axis in in_order(state.var.axes) if graph.roles[axis] != Role.POINT)
         stores.append(Store(tensor, offset, state.var, joined("and", inside, TRUE)))
-    return replace(graph, roles={part: Role.POINT, **graph.roles}, stores=tuple(stores))
+    graph = replace(graph, stores=tuple(stores))
+    used = {axis for node in graph.nodes for axis in node.free} | {fold.axis for fold in graph.live_folds}
+    return replace(graph, roles={part: Role.POINT} | {a: role for a, role in graph.roles.items() if a in used})
 
 
 def merging_nest(nest: Nest, fold: Fold, parts: int) -> Nest:

@@ -8,8 +8,8 @@ from itertools import combinations, product
 
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Definition, Program
-from nautilus.ir.expr import Axis
-from nautilus.ir.graph import Role, check
+from nautilus.ir.expr import Axis, walk
+from nautilus.ir.graph import Fold, Graph, Role, check
 from nautilus.ir.printer import show_step
 from nautilus.ir.sizes import Bucket, Size
 from nautilus.ir.space import Choice, Setting, Stage
@@ -23,10 +23,12 @@ from nautilus.schedules.lowering import lower
 from nautilus.schedules.nest import Nest, nest_of
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import region_key
+from nautilus.schedules.specialised import Specialised, SpecialisedModel
 from nautilus.schedules.split import merging_nest, partial_graph, splittable
 
 SHORTEST_LOOP, LONGEST_WHOLE, LONGEST_WHOLE_PRODUCT = 64, 32768, 1024
 MOST_FAMILIES, MOST_SIZES_VARIED = 40, 3
+SPARE = 100.0
 SLACK = 1.5  # how much slower than the best the model may think a family is before it is dropped
 
 
@@ -37,6 +39,7 @@ class NestSearch:
         self.nest, self.bucket, self.setting, self.may_split, self.slack = nest, bucket, setting, may_split, slack
         self.families: dict[str, Family] = {}
         self.pruned: list[str] = []
+        self.obstacle: str | None = None  # why the CUDA generator cannot serve a family
         self._merges: dict[object, NestSearch] = {}
 
     @cached_property
@@ -61,13 +64,24 @@ class NestSearch:
                 continue
             for family in self._families(tiled):
                 built += 1
-                members = cost.choices(family, self.setting.target) if family.name not in self.families else []
+                model = SpecialisedModel if isinstance(family, Specialised) else cost.Model
+                members = cost.choices(family, self.setting.target, model) if family.name not in self.families else []
                 if members:
                     self.families[family.name] = family
                     found += members
                     best = min(best, members[0].estimate_us)
                 elif family.name not in self.families:
                     self.pruned.append(f"family [{family.name}] does not fit in registers or shared memory")
+        if self.setting.backend == "cuda":
+            # Triton's kernels stay at the end, for when the generator turns down every one of its own.
+            own = [choice for choice in found if self.families[choice.family].backend == "cuda"]
+            spare = sorted((c for c in found if c not in own), key=lambda choice: choice.estimate_us)[:1]
+            if own:
+                return [*self._contenders(own), *(replace(c, estimate_us=c.estimate_us * SPARE) for c in spare)]
+        return self._contenders(found)
+
+    def _contenders(self, found: list[Choice]) -> list[Choice]:
+        best = min((choice.estimate_us for choice in found), default=0.0)
         leaders: dict[str, float] = {}
         for choice in found:
             leaders.setdefault(choice.family, choice.estimate_us)
@@ -77,22 +91,44 @@ class NestSearch:
         return sorted(kept, key=lambda choice: choice.estimate_us)
 
     def _families(self, tiled: tuple[Axis, ...]) -> Iterator[Family]:
-        products: FloatProducts = "tf32" if self.setting.products == "tf32" else "tf32x3"
         for layout in self._layouts(tiled):
-            family = Family(self.nest, build_graph(self.nest, layout, self.bucket, products), self.bucket)
-            variants = [family]
-            if (
-                family.dots
-                and tiled
-                and self.bucket.typical(next(iter(layout.roles)).size) < self.setting.target.matrix_rows
-            ):
-                graph = build_graph(self.nest, replace(layout, swapped=True), self.bucket, products)
-                variants.append(replace(family, graph=graph))
-            for variant in variants:
-                check(variant.graph)
-                yield variant
-                if self.may_split and (fold := splittable(variant)):
-                    yield replace(variant, split=fold)
+            for family in self._unsplit(layout):
+                check(family.graph)
+                yield family
+                if self.may_split and (fold := splittable(family)):
+                    graph = partial_graph(family.graph, fold, 1)
+                    yield replace(family, graph=graph, split=fold, merge_us=self._merge_us(fold))
+
+    def _unsplit(self, layout: Layout) -> Iterator[Family]:
+        target = self.setting.target
+        products: FloatProducts = "tf32" if self.setting.products == "tf32" else "tf32x3"
+
+        def graph(layout: Layout) -> Graph:
+            return build_graph(self.nest, layout, self.bucket, products)
+
+        family = Family(self.nest, graph(layout), self.bucket)
+        yield family
+        if family.dots and self.bucket.typical(next(iter(layout.roles), family.dots[0].axis).size) < target.matrix_rows:
+            yield replace(family, graph=graph(replace(layout, swapped=True)))
+        if self.setting.backend != "triton":
+            obstacle = Specialised(self.nest, family.graph, self.bucket).obstacle(target)
+            if obstacle is None:
+                yield Specialised(self.nest, graph(replace(layout, lagging=True)), self.bucket)
+            self.obstacle = self.obstacle or obstacle
+
+    def _merge(self, fold: Fold, parts: int) -> "NestSearch":
+        key = tuple(fold.results), len(fold.states), parts
+        if key not in self._merges:
+            setting = replace(self.setting, backend="triton")
+            self._merges[key] = NestSearch(merging_nest(self.nest, fold, parts), self.bucket, setting, may_split=False)
+        return self._merges[key]
+
+    def _merge_us(self, fold: Fold) -> float:
+        """A merge is little more than a launch, unless other reductions are left to it."""
+        inside = set(walk(*fold.results))
+        if inside.issuperset(self.nest.reductions):
+            return cost.LAUNCH_US + cost.MEMORY_LATENCY_US
+        return min((choice.estimate_us for choice in self._merge(fold, 2).choices), default=math.inf)
 
     def _layouts(self, tiled: tuple[Axis, ...]) -> Iterator[Layout]:
         reductions = self.nest.reductions
@@ -132,11 +168,7 @@ class NestSearch:
         first = lower(
             family, partial_graph(family.graph, family.split, parts), choice.knobs, self.bucket, f"{name}_parts", notes
         )
-        key = tuple(family.split.results), parts
-        if key not in self._merges:
-            nest = merging_nest(self.nest, family.split, parts)
-            self._merges[key] = NestSearch(nest, self.bucket, self.setting, may_split=False)
-        merge = self._merges[key]
+        merge = self._merge(family.split, parts)
         return [first, *merge.kernels(merge.choices[0], f"{name}_merge", (f"merges the {parts} parts",))]
 
 
@@ -162,6 +194,10 @@ class StageSearch:
             choices.append(library_choice(self.search.nest, self.program.bucket, self.memory_us, self.setting))
         if not choices:
             raise Unsupported(f"no schedule of {self.program.name} fits on {self.setting.target.name}")
+        if self.search.obstacle and all(family.backend != "cuda" for family in self.search.families.values()):
+            self.search.pruned.append(
+                f"the CUDA generator leaves {self.program.name} to Triton: {self.search.obstacle}"
+            )
         choices.sort(key=lambda choice: choice.estimate_us)
         return Stage(region_key(self.program), self.program, choices, self._lower, self.floor_us)
 

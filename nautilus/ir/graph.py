@@ -33,6 +33,7 @@ class State:
     `term` reads the earlier states' `var`, which already cover the new elements. `carried` is the repair: it restates
     a partial result, given by every state's `old`, against those same `var`. A loop carries its last step's result; a
     merge carries each split's. If `lanewise`, the repair also holds for each lane's share of the partial result.
+    A maximum or minimum that only serves as a reference need not move until it is passed by more than `slack`.
     """
 
     var: Var
@@ -41,6 +42,7 @@ class State:
     carried: Expr
     operands: torch.dtype | None = None
     lanewise: bool = True
+    slack: float = 0.0
 
     @property
     def old(self) -> Var:

@@ -1,0 +1,324 @@
+"""The consumers: when each product is issued and awaited, and when each staged tile is taken and released.
+
+A product runs while later statements do, until one needs its result. Two kinds of loop overlap their steps as well. One
+that only accumulates loaded tiles keeps a step in flight. With the knob `overlap`, a sum that nothing else in its loop
+reads is issued one step late, behind the next step's first products, and so runs during that step's arithmetic.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nautilus.codegen.cuda.arrange import accumulates, product_of, read_by
+from nautilus.codegen.cuda.instructions import Product
+from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, Layout, Ring
+from nautilus.codegen.cuda.registers import RegisterWriter
+from nautilus.codegen.cuda.scalars import Signature
+from nautilus.ir.expr import Axis, Expr, is_const, is_map
+from nautilus.ir.tile import Assign, Check, Dot, Enter, Loop, Statement, Store, Var, statements
+
+
+@dataclass
+class _Flight:
+    """Committed products, the register arrays that they use, and the rings to release once they are done."""
+
+    results: list[Var]
+    arrays: list[str]
+    releases: list[Ring] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class _Late:
+    """A sum that is one step behind. `tile` holds its right operand, which is `kept` if the step before also used it."""
+
+    statement: Assign
+    pairs: str
+    tile: str
+    kept: bool
+
+
+class Consumer(RegisterWriter):
+    def __init__(self, layout: Layout, signature: Signature, names: dict[Expr, str]) -> None:
+        super().__init__(layout, signature, names)
+        self.products: dict[Product, None] = {}
+        self.flights: list[_Flight] = []
+        self.known: set[object] = set()  # the variables declared, tiles taken and operands packed in this scope
+        self.turns = bool(self.kernel.knobs.get("turns")) and layout.groups == 2
+        self.has_turn = False
+
+    def write(self) -> None:
+        self._body(self.kernel.body, takes_turns=False)
+
+    def _body(
+        self, body: Sequence[Statement], takes_turns: bool, late: Sequence[_Late] = (), behind: bool = False
+    ) -> None:
+        """One scope. If it is `behind`, the `late` sums of the step before are still to be issued."""
+        outer, self.known = self.known, set(self.known)
+        postponed = {entry.statement.var: entry for entry in late}
+        held = {s.var for s in body if isinstance(s, Assign) and s.var in self.layout.rings}
+        held -= {dot.args[1] for s in body if (dot := product_of(s)) and isinstance(s, Assign) and s.var in postponed}
+        last_use = {var: s for s in body for var in read_by(s) & held}
+        opening = self._opening(body, postponed)
+        place, staggers = 0, self.turns
+        while place < len(body):
+            run = self._run_of_loops(body, place) or [body[place]]
+            statement = run[0]
+            if place == 0 and takes_turns:
+                self.line("named_wait(1 + group, 256);")
+            if place == opening:
+                if behind:
+                    self._issue_late(late)
+                if takes_turns:
+                    self.line("named_arrive(2 - group, 256);")
+            releases = [self.layout.rings[var] for var, user in last_use.items() if any(user is s for s in run)]
+            if isinstance(statement, Loop):
+                self._loops([s for s in run if isinstance(s, Loop)], releases, staggers)
+                staggers = staggers and not self._streams(statement)
+            elif isinstance(statement, Assign) and statement.var in postponed:
+                self._postpone(statement, postponed[statement.var])
+                self._release(releases)
+            else:
+                self._statement(statement, releases)
+            place += len(run)
+        self._wait(self.flights)
+        self.known = outer
+
+    def _opening(self, body: Sequence[Statement], postponed: dict[Var, _Late]) -> int:
+        """Where the loads and products at the head of a step end."""
+        for place, statement in enumerate(body):
+            at_once = product_of(statement) is not None and not accumulates(statement)
+            if not (at_once or (isinstance(statement, Assign) and statement.var in self.layout.rings)):
+                return place
+        return len(body) - 1
+
+    def _statement(self, statement: Statement, releases: list[Ring]) -> None:
+        if isinstance(statement, Assign) and statement.var in self.layout.rings:
+            return  # it is taken where it is first used
+        self._await(statement)
+        if isinstance(statement, Assign):
+            if statement.var not in self.known:
+                self.known.add(statement.var)
+                self.declare(statement.var)
+            if isinstance(dot := statement.value, Dot):
+                self._prepare(statement.var, dot.args[2])
+                self._issue([(statement.var, dot, *self._operands(dot))]).releases += releases
+            else:
+                self.assign(statement.var, statement.value)
+        elif isinstance(statement, Enter):
+            self.enter(statement)
+        elif isinstance(statement, Store):
+            self.store(statement)
+        elif isinstance(statement, Check):
+            self.check(statement)
+
+    def _await(self, statement: Statement) -> None:
+        touched = read_by(statement) | ({statement.var} if isinstance(statement, Assign) else set())
+        self._wait([flight for flight in self.flights if touched.intersection(flight.results)])
+
+    def _wait(self, flights: list[_Flight]) -> None:
+        if not flights:
+            return
+        count = next(n for n, flight in enumerate(self.flights, 1) if flight is flights[-1])
+        done, self.flights = self.flights[:count], self.flights[count:]
+        self.line(f"products_wait<{len(self.flights)}>();")
+        self._pin([array for flight in done for array in flight.arrays])
+        self._release([ring for flight in done for ring in flight.releases])
+
+    def _pin(self, arrays: list[str]) -> None:
+        """Keep the compiler from moving work on these registers to where the tensor cores own them."""
+        self.line(*[" ".join(f"pin({array});" for array in dict.fromkeys(arrays))] * bool(arrays))
+
+    def _release(self, rings: list[Ring]) -> None:
+        self.line(*(f"{ring.name}.release();" for ring in rings))
+
+    def _prepare(self, result: Var, onto: Expr) -> None:
+        """Put into the accumulator what the product is added to."""
+        if onto is result or is_const(onto, 0):
+            return
+        scale = next((arg for arg in onto.args if arg is not result), None)
+        if self.kernel.knobs.get("lazy") and is_map(onto, "mul") and result in onto.args and scale is not None:
+            with self.braces(""):
+                self.line("bool changes = false;", f"{self.each(scale)}changes |= {self.text(scale)} != 1.f;")
+                self.line(f"if (__any_sync(~0u, changes)) {self.each(result)}{self.text(result)} = {self.text(onto)};")
+        else:
+            self.assign(result, onto)
+
+    def _taken(self, tile: Expr) -> str:
+        assert isinstance(tile, Var)
+        if tile not in self.known:
+            self.known.add(tile)
+            self.line(f"const u32 {self.name(tile)} = {self.layout.rings[tile].name}.take();")
+        return self.name(tile)
+
+    def _operands(self, dot: Dot) -> tuple[str, str]:
+        left, right = dot.args[:2]
+        return self._taken(left) if left in self.layout.rings else self._packed(left), self._taken(right)
+
+    def _packed(self, operand: Expr) -> str:
+        assert isinstance(operand, Var)
+        pairs = self.name(Var(f"{operand.name}_pairs", operand.dtype))
+        if pairs not in self.known:
+            self.known.add(pairs)
+            self._declare_pairs(pairs, operand)
+            self._pack(pairs, operand)
+        return pairs
+
+    def _declare_pairs(self, pairs: str, operand: Expr) -> None:
+        held = self.layout.registers(operand)
+        self.line(f"u32 {pairs}[{held['r']}][{held['c'] // 2}];")
+
+    def _pack(self, pairs: str, operand: Expr) -> None:
+        held = self.layout.registers(operand)
+        self.line(f"EACH(r, {held['r']}) EACH(c, {held['c'] // 2}) {pairs}[r][c] = {self.packed(operand, 'c')};")
+
+    def _matrix(self, tile: str, ring: Ring, summed: Axis, first: str = "") -> tuple[str, bool]:
+        """The descriptor of step k of a staged operand, from its row `first`, and whether its lines cross the sum."""
+        staged = ring.staged
+        span, stride, across = staged.span_bytes, staged.span_stride, staged.transfer.rows is summed
+        step = f"k * {DEPTH * span}" if across else f"k / {span // 32} * {stride} + k % {span // 32} * 32"
+        if first:
+            tile += f" + ({first}) * {GROUP_ROWS * 2 // span * stride if across else GROUP_ROWS * span}"
+        return f"matrix<{span}, {stride if across else 16}>({tile}) + ({step}) / 16", across
+
+    def _issue(self, products: Sequence[tuple[Var, Dot, str, str]]) -> _Flight:
+        flight, lines = _Flight([result for result, *_ in products], []), []
+        for result, dot, left, right in products:
+            blocks, sums, staged = self.layout.row_blocks, self.name(result), self.layout.rings.get(dot.args[0])
+            b, right_across = self._matrix(right, self.layout.rings[dot.args[1]], dot.axis)
+            a, left_across = ", ".join(f"{left}[2 * m + {n % 2}][2 * k + {n // 2}]" for n in range(4)), False
+            if staged:
+                a, left_across = self._matrix(left, staged, dot.axis, f"group * {blocks} + m")
+            columns = self.kernel.tiles[self.layout.survey.sides(dot)[1]]
+            product = Product(columns, dot.args[0].dtype, staged is None, left_across, right_across)
+            self.products[product] = None
+            add = "k > 0" if is_const(dot.args[2], 0) else "1"
+            steps = f"EACH(k, {self.kernel.tiles[dot.axis] // DEPTH}) EACH(m, {blocks})"
+            lines.append(f"{steps} {product.name}({sums}[2 * m], {sums}[2 * m + 1], {a}, {b}, {add});")
+            flight.arrays += [sums] if staged else [sums, left]
+        fresh = {self.name(result) for result, dot, *_ in products if is_const(dot.args[2], 0)}
+        self._pin([array for array in flight.arrays if array not in fresh])
+        self.line("products_begin();", *lines, "products_commit();")
+        self.flights.append(flight)
+        return flight
+
+    def _streams(self, loop: Loop) -> bool:
+        def streamed(statement: Statement) -> bool:
+            if not isinstance(statement, Assign):
+                return False
+            dot = product_of(statement)
+            return (
+                dot.args[2] is statement.var and dot.args[0] in self.layout.rings
+                if dot
+                else statement.var in self.layout.rings
+            )
+
+        return all(map(streamed, loop.body))
+
+    def _late_sums(self, loop: Loop) -> list[Assign]:
+        if not self.kernel.knobs.get("overlap") or any(not isinstance(s, Assign | Check) for s in loop.body):
+            return []
+        own = {s.var for s in loop.body if isinstance(s, Assign)}
+        sums = [s for s in loop.body if isinstance(s, Assign) and accumulates(s)]
+        alone = all(sum(s.var in read_by(other) for other in loop.body) == 1 for s in sums)
+        fed = all(s.value.args[0] not in self.layout.rings and s.value.args[1] in own for s in sums)
+        return sums if alone and fed else []
+
+    def _run_of_loops(self, body: Sequence[Statement], place: int) -> list[Statement]:
+        """The loops from `place` on that continue the same late sums, as the stretches of one reduction do."""
+
+        def sums(statement: Statement) -> list[tuple[Var, int]]:
+            found = self._late_sums(statement) if isinstance(statement, Loop) else []
+            return [(s.var, id(self.layout.rings[s.value.args[1]])) for s in found]
+
+        end = place
+        while end < len(body) and sums(body[end]) and sums(body[end]) == sums(body[place]):
+            end += 1
+        return list(body[place:end])
+
+    def _loops(self, loops: list[Loop], releases: list[Ring], staggers: bool) -> None:
+        self._wait(self.flights)
+        inner = {s.var for loop in loops for s in statements(loop.body) if isinstance(s, Assign)}
+        for dot in (dot for loop in loops for s in statements(loop.body) if (dot := product_of(s))):
+            for operand in (operand for operand in dot.args[:2] if operand not in inner):
+                self._taken(operand) if operand in self.layout.rings else self._packed(operand)
+        with self.braces(""):
+            if self._late_sums(loops[0]):
+                self._overlapped(loops, releases)
+                return
+            (loop,) = loops
+            if self._streams(loop):
+                self._stream(loop, staggers)
+            else:
+                with self.braces(f'_Pragma("unroll 1") for ({"; ".join(self.loop_parts(loop))})'):
+                    self._body(loop.body, self._takes_turns(loop))
+            self._release(releases)
+
+    def _takes_turns(self, loop: Loop) -> bool:
+        return self.turns and any(map(product_of, loop.body)) and not any(isinstance(s, Loop) for s in loop.body)
+
+    def _stream(self, loop: Loop, staggers: bool) -> None:
+        """If it `staggers`, one warpgroup keeps some steps ahead, so that its arithmetic meets the other's products."""
+        first, test, step = self.loop_parts(loop)
+        at, start, tile = self.name(loop.axis), self.text(loop.start), self.kernel.tiles[loop.axis]
+        lead = f"{start} + {(self.kernel.knobs['stages'] // 2 - 1) * tile}"
+        rings = [self.layout.rings[s.var] for s in loop.body if isinstance(s, Assign) and s.var in self.layout.rings]
+        outer, self.known = self.known, set(self.known)
+        self.line(f"{first};", *["named_wait(1 + group, 256);"] * staggers)
+        with self.braces(f'_Pragma("unroll 1") for (; {test}; {step})'):
+            sums = [(s.var, dot) for s in loop.body if isinstance(s, Assign) and (dot := product_of(s))]
+            self._issue([(result, dot, *self._operands(dot)) for result, dot in sums])
+            self.line(*[f"if ({at} == {lead}) named_arrive(2 - group, 256);"] * staggers, "products_wait<1>();")
+            with self.braces(f"if ({at} != {start})"):
+                self._release(rings)
+        self.line(*[f"if ({at} <= {lead}) named_arrive(2 - group, 256);"] * staggers)
+        self._wait(self.flights)
+        with self.braces(f"if ({at} != {start})"):
+            self._release(rings)
+        self.known = outer
+
+    def _overlapped(self, loops: list[Loop], releases: list[Ring]) -> None:
+        late: list[_Late] = []
+        fresh = self.signature.names.fresh
+        for statement in self._late_sums(loops[0]):
+            left, right = statement.value.args[:2]
+            twin = next((entry for entry in late if entry.statement.value.args[0] is left), None)
+            same_tile = next((entry for entry in late if entry.statement.value.args[1] is right), None)
+            kept = any(right in read_by(s) and not accumulates(s) for s in loops[0].body)
+            entry = _Late(
+                statement,
+                twin.pairs if twin else fresh("weights"),
+                same_tile.tile if same_tile else fresh("late_tile"),
+                kept,
+            )
+            if not twin:
+                self._declare_pairs(entry.pairs, left)
+            self.line(*[f"u32 {entry.tile};"] * (same_tile is None))
+            late.append(entry)
+        self.line("bool behind = false;")
+        for loop in loops:
+            first, test, step = self.loop_parts(loop)
+            with self.braces(""):
+                self.line(f"{first};")
+                with self.braces(f"if (!behind && {test})"):
+                    self._body(loop.body, self._takes_turns(loop), late)
+                    self.line(f"behind = true, {step};")
+                with self.braces(f'_Pragma("unroll 1") for (; {test}; {step})'):
+                    self._body(loop.body, self._takes_turns(loop), late, behind=True)
+        self._release(releases)
+        with self.braces("if (behind)"):
+            self._issue_late(late)
+            self._wait(self.flights)
+
+    def _issue_late(self, late: Sequence[_Late]) -> None:
+        tiles = {entry.tile: (self.layout.rings[entry.statement.value.args[1]], entry.kept) for entry in late}
+        self.line(*(f"{tile} = {ring.name}.take();" for tile, (ring, kept) in tiles.items() if not kept))
+        sums = [(e.statement.var, dot, e.pairs, e.tile) for e in late if (dot := product_of(e.statement))]
+        self._issue(sums).releases += [ring for ring, _ in tiles.values()]
+
+    def _postpone(self, statement: Assign, late: _Late) -> None:
+        """Once the sum has caught up with the step before, repair it and set this step's operands aside."""
+        left, right, onto = statement.value.args
+        self._await(statement)
+        self._pack(late.pairs, left)
+        self._prepare(statement.var, onto)
+        if late.kept:
+            self.line(f"{late.tile} = {self._taken(right)};")

@@ -1,0 +1,75 @@
+// Hopper's instructions, one to a function.
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+struct alignas(64) TensorMap { u64 opaque[16]; };
+#define DEVICE __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define CLUSTER(blocks) __cluster_dims__(blocks, 1, 1)
+#define MAP const __grid_constant__ TensorMap
+#define ORDERED(...) asm volatile(__VA_ARGS__ : "memory")
+
+DEVICE u32 shared_start() { extern __shared__ char shared[]; return __cvta_generic_to_shared(shared); }
+DEVICE void barrier_init(u32 bar, u32 count) { ORDERED("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(bar), "r"(count)); }
+DEVICE void barrier_expect(u32 bar, u32 bytes) { ORDERED("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(bar), "r"(bytes)); }
+DEVICE void barrier_arrive(u32 bar) { ORDERED("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(bar)); }
+DEVICE void barrier_arrive_at(u32 bar, u32 rank) {
+  ORDERED("{ .reg .b32 far; mapa.shared::cluster.u32 far, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(bar), "r"(rank));
+}
+DEVICE void barrier_wait(u32 bar, u32 parity) {
+#ifdef BOUNDED_WAITS
+  u32 done = 0;
+  for (i64 began = clock64(); !done;) {
+    ORDERED("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }" : "=r"(done) : "r"(bar), "r"(parity));
+    if (clock64() - began > 4000000000ll) __trap();
+  }
+#else
+  ORDERED("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }" ::"r"(bar), "r"(parity));
+#endif
+}
+DEVICE void publish_shared() { ORDERED("fence.proxy.async.shared::cta;" ::); }
+DEVICE void cluster_sync() { ORDERED("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::); }
+DEVICE void named_wait(u32 name, u32 threads) { ORDERED("bar.sync %0, %1;" ::"r"(name), "r"(threads)); }
+DEVICE void named_arrive(u32 name, u32 threads) { ORDERED("bar.arrive %0, %1;" ::"r"(name), "r"(threads)); }
+template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+// All before this overlaps the stream's previous kernel, and the next kernel may start up from here on.
+DEVICE void follow_previous_kernel() { ORDERED("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::); }
+
+// The copy engine. Every map has five dimensions, the fastest first.
+DEVICE void prefetch_map(const TensorMap& map) { ORDERED("prefetch.tensormap [%0];" ::"l"(&map)); }
+#define COPY_IN "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define BOX "l"(&map), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e)
+DEVICE void copy_in(u32 to, u32 bar, const TensorMap& map, int a, int b, int c = 0, int d = 0, int e = 0) {
+  ORDERED(COPY_IN " [%6], [%0, {%1, %2, %3, %4, %5}], [%7];" ::BOX, "r"(to), "r"(bar));
+}
+DEVICE void copy_in_to_pair(u32 to, u32 bar, const TensorMap& map, int a, int b, int c = 0, int d = 0, int e = 0) {
+  ORDERED(COPY_IN ".multicast::cluster [%6], [%0, {%1, %2, %3, %4, %5}], [%7], %8;" ::BOX, "r"(to), "r"(bar), "h"(u16(3)));
+}
+DEVICE void copy_out(u32 from, const TensorMap& map, int a, int b, int c = 0, int d = 0, int e = 0) {
+  ORDERED("cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6]; cp.async.bulk.commit_group;" ::BOX, "r"(from));
+}
+template <int PENDING> DEVICE void copies_have_read() { ORDERED("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING)); }
+DEVICE void copies_have_written() { ORDERED("cp.async.bulk.wait_group 0;" ::); }
+DEVICE void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  ORDERED("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a), "r"(b), "r"(c), "r"(d));
+}
+
+DEVICE void products_begin() { ORDERED("wgmma.fence.sync.aligned;" ::); }
+DEVICE void products_commit() { ORDERED("wgmma.commit_group.sync.aligned;" ::); }
+template <int PENDING> DEVICE void products_wait() { ORDERED("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING)); }
+DEVICE void pin(float& x) { ORDERED("" : "+f"(x) :); }
+DEVICE void pin(u32& x) { ORDERED("" : "+r"(x) :); }
+
+#define UNARY(name, instruction) DEVICE float name(float x) { asm(instruction " %0, %0;" : "+f"(x)); return x; }
+#define BINARY(name, instruction) DEVICE float name(float x, float y) { asm(instruction " %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+UNARY(power_of_two, "ex2.approx.ftz.f32")
+UNARY(reciprocal, "rcp.approx.ftz.f32")
+UNARY(coarse_tanh, "tanh.approx.f32")
+BINARY(maximum, "max.NaN.f32")
+BINARY(minimum, "min.NaN.f32")
+BINARY(divide, "div.full.f32")
+DEVICE u32 pack_bf16(float low, float high) { u32 r; asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }
+DEVICE u32 pack_f16(float low, float high) { u32 r; asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(r) : "f"(high), "f"(low)); return r; }
+DEVICE float from_f16(u16 bits) { float x; asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits)); return x; }

@@ -1,0 +1,186 @@
+"""Where a kernel's tiles live: which thread and register holds each element, and what is staged in shared memory.
+
+One axis gives the rows of every product, and is spread over the consumers' warps as the tensor cores require. Any other
+tiled axis is a column axis, spread over four lanes. An accumulator is then already laid out as the next left operand.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+
+from nautilus.codegen.descriptors import Transfer, transfer
+from nautilus.codegen.interface import Descriptor
+from nautilus.codegen.ranges import Ranges
+from nautilus.codegen.survey import Survey
+from nautilus.errors import Unsupported
+from nautilus.ir.build import Rewriter
+from nautilus.ir.expr import Axis, Expr, Fetch, walk
+from nautilus.ir.sizes import exact_quotient, power_of_two_above
+from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Loop, Store, Var, When, expressions, statements
+
+GROUP_THREADS, GROUP_ROWS, WARP_ROWS, DEPTH = 128, 64, 16, 16  # of one warpgroup, one warp and one instruction
+WIDEST_SPAN, MOST_LINES, ALIGNMENT, SHARED_BYTES = 128, 256, 1024, 227 * 1024
+STAGING_SLOTS = 2  # for each warp's stores
+NARROW = (torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A tile in shared memory: `lines` of `width` elements, cut into swizzled spans that lie one after another."""
+
+    transfer: Transfer
+    lines: int
+    width: int
+
+    @property
+    def span_bytes(self) -> int:
+        return min(2 * self.width, WIDEST_SPAN)
+
+    @property
+    def spans(self) -> int:
+        return 2 * self.width // self.span_bytes
+
+    @property
+    def span_stride(self) -> int:
+        return self.lines * self.span_bytes
+
+    @property
+    def bytes(self) -> int:
+        return self.spans * self.span_stride
+
+    def descriptor(self, parts: int = 1) -> Descriptor:
+        """The copy engine moves one span at a time, and of it one of `parts` shares of the lines."""
+        whole = self.transfer.descriptor
+        return replace(whole, box=(*whole.box[:-2], self.lines // parts, self.span_bytes // 2))
+
+
+@dataclass
+class Ring:
+    """The queue through which one operand passes. In a cluster, each of `blocks` loads a share and sends it to all."""
+
+    staged: Staged
+    slots: int
+    blocks: int
+    name: str = ""
+    offset: int = 0
+
+    @property
+    def slot_bytes(self) -> int:
+        return -(-self.staged.bytes // ALIGNMENT) * ALIGNMENT
+
+
+class Layout:
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges, self.kernel, self.survey = ranges, ranges.kernel, Survey(ranges.kernel)
+        self.knobs: Mapping[str, int] = self.kernel.knobs
+        self.every = list(statements(self.kernel.body))
+        dots = [node for s in self.every for node in walk(*expressions(s)) if isinstance(node, Dot)]
+        rows = {self.survey.sides(dot)[0] for dot in dots}
+        if len(rows) != 1 or any(dot.args[0].dtype not in NARROW for dot in dots):
+            raise Unsupported("it needs bfloat16 or float16 products that all have the same rows")
+        if any(isinstance(statement, When) for statement in self.every):
+            raise Unsupported("the producer cannot follow a branch on data")
+        (self.row,) = rows
+        self.groups, self.cluster = self.knobs["warps"] // 4, self.knobs.get("cluster", 1)
+        self.row_blocks, left_over = divmod(self.kernel.tiles[self.row], GROUP_ROWS * self.groups)
+        if self.groups not in (1, 2) or left_over:
+            raise Unsupported(f"{self.kernel.tiles[self.row]} rows cannot be shared by {self.knobs['warps']} warps")
+        self.rings: dict[Expr, Ring] = {}
+        self._stage_operands(dots)
+        stores = (statement for statement in self.every if isinstance(statement, Store))
+        self.staged_stores = {store: staged for store in stores if (staged := self._staged_store(store))}
+        self._allocate()
+
+    def registers(self, expr: Expr) -> dict[str, int]:
+        """The counters over a thread's share of a tile, `r` for rows and `c` for columns, with their lengths."""
+        span = self.kernel.span(expr)
+        columns = [axis for axis in span if axis is not self.row]
+        if len(columns) > 1 or any(self.kernel.tiles[axis] < 8 for axis in columns):
+            raise Unsupported(f"a tile over {' and '.join(axis.name for axis in columns)} has no layout in registers")
+        rows = {"r": 2 * self.row_blocks} if self.row in span else {}
+        return rows | {"c": self.kernel.tiles[axis] // 4 for axis in columns}
+
+    @property
+    def distinct_rings(self) -> list[Ring]:
+        return list({id(ring): ring for ring in self.rings.values()}.values())
+
+    def _stage_operands(self, dots: list[Dot]) -> None:
+        operands = {side for dot in dots for side in dot.args[:2]}
+        in_maps = {arg for s in self.every for n in walk(*expressions(s)) if not isinstance(n, Dot) for arg in n.args}
+        in_maps |= {s.value for s in self.every if isinstance(s, Assign | Store)}
+        looped = {s.var for loop in self.every if isinstance(loop, Loop) for s in loop.body if isinstance(s, Assign)}
+        shared: dict[Transfer, Ring] = {}
+        for statement in self.every:
+            if isinstance(statement, Assign) and isinstance(fetch := statement.value, Fetch):
+                found = transfer(fetch.tensor, fetch.offset, fetch.mask, self.ranges)
+                if found and statement.var in operands - in_maps:
+                    slots = self.knobs["stages"] if statement.var in looped else 1
+                    blocks = self.cluster if self._pair_shares(found) else 1
+                    self.rings[statement.var] = shared.setdefault(found, Ring(self._staged(found), slots, blocks))
+        if any(dot.args[1] not in self.rings for dot in dots):
+            raise Unsupported("the right operand of a product is not a tile that the copy engine can load")
+        if self.cluster > 1 and all(ring.blocks == 1 for ring in shared.values()):
+            raise Unsupported("neighbouring blocks have no tile in common")
+
+    def _staged(self, found: Transfer) -> Staged:
+        lines = self.kernel.tiles[found.rows]
+        if found.rows is self.row:  # padding rows may hold anything, so they need not be loaded
+            lines = min(lines, max(power_of_two_above(self.ranges.bucket.largest(self.row.size)), 8))
+        if lines > MOST_LINES:
+            raise Unsupported(f"the copy engine cannot move {lines} lines at once")
+        return Staged(found, lines, self.kernel.tiles[found.columns])
+
+    def _pair_shares(self, found: Transfer) -> bool:
+        """Whether blocks 2n and 2n + 1 load this tile at the same steps of the same loops."""
+        pairs = exact_quotient(self.kernel.blocks, 2)
+        if self.cluster == 1 or pairs is None or self.kernel.tiles[found.rows] < 16:
+            return False
+        meanings: dict[Expr, Expr] = {s.axis: s.start for s in self.every if isinstance(s, Enter)}
+        meanings |= {s.var: s.value for s in self.every if isinstance(s, Assign) and not s.var.axes}
+
+        def in_block(number: Expr) -> Rewriter:
+            expand: Rewriter = Rewriter(
+                lambda e: number if e is BLOCK else expand(meanings[e]) if e in meanings else None
+            )
+            return expand
+
+        even, odd = (in_block(Axis("pair", pairs) * 2 + rank) for rank in (0, 1))
+        limits = [limit for s in self.every if isinstance(s, Loop) for limit in (s.start, s.stop)]
+        return all(even(part) is odd(part) for part in (*found.leading, found.rows, found.columns, *limits))
+
+    def _staged_store(self, store: Store) -> Staged | None:
+        if store.tensor.dtype not in NARROW or store.scatter:
+            return None
+        found = transfer(store.tensor, store.offset, store.mask, self.ranges, store=True)
+        if found is None or found.rows is not self.row or self.kernel.tiles[found.columns] < DEPTH:
+            return None
+        return Staged(found, WARP_ROWS, self.kernel.tiles[found.columns])
+
+    def _allocate(self) -> None:
+        # The tensor cores read 64 lines even of a shorter tile, so those come first, with something after them.
+        rings = sorted(self.distinct_rings, key=lambda ring: ring.staged.lines >= GROUP_ROWS)
+        staging = bool(self.staged_stores) * 4 * self.groups * STAGING_SLOTS * WARP_ROWS * WIDEST_SPAN
+
+        def needed() -> int:
+            return sum(ring.slots * (ring.slot_bytes + 16) for ring in rings) + 32 * len(rings) + staging + ALIGNMENT
+
+        for ring in rings:  # with a second slot, the next block's tile loads during this block
+            if ring.slots == 1 and self.knobs.get("run") and needed() + ring.slot_bytes <= SHARED_BYTES:
+                ring.slots = 2
+        end = reach = 0
+        for ring in rings:
+            ring.offset, end = end, end + ring.slots * ring.slot_bytes
+            reach = max(
+                reach,
+                end
+                + self.kernel.tiles[self.row]
+                * WIDEST_SPAN
+                * (ring.staged.transfer.rows is self.row and ring.staged.lines < self.kernel.tiles[self.row]),
+            )
+        self.staging_offset, self.barriers_offset = end, end + staging
+        self.shared_bytes = max(needed(), reach + ALIGNMENT)
+
+
+def reads(expr: Expr) -> list[Var]:
+    return [node for node in walk(expr) if isinstance(node, Var)]

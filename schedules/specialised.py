@@ -1,0 +1,143 @@
+"""Families for the CUDA generator, whose blocks have one warp that copies and others that multiply, and their cost."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import numpy as np
+
+from nautilus.ir.expr import Axis, Expr, Fetch, Tensor
+from nautilus.ir.graph import Role
+from nautilus.ir.target import Target
+from nautilus.ir.tile import Collapse, Dot
+from nautilus.schedules.cost import Array, Model
+from nautilus.schedules.family import LARGEST_MATRIX, Family
+
+GROUP_ROWS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Specialised(Family):
+    """Its knobs: `overlap` runs a sum's products one step late, `turns` has warpgroups take turns on the tensor cores,
+    `lazy` lets a reference lag, `cluster` blocks share their loads, and blocks persist if `run` gives them tiles in runs.
+    """
+
+    backend: ClassVar = "cuda"
+
+    @cached_property
+    def row(self) -> Axis:
+        return next(axis for axis, role in self.graph.roles.items() if role != Role.POINT)
+
+    def obstacle(self, target: Target) -> str | None:
+        """Why the CUDA generator cannot serve this graph, if that shows before it has numbers."""
+        if target.capability != (9, 0):
+            return f"it serves sm_90a, not {target.name}"
+        if not self.dots or any(dot.args[0].dtype.itemsize != 2 for dot in self.dots):
+            return "it serves kernels around bfloat16 or float16 matrix products"
+        if self.graph.roles[self.row] != Role.TILED or any(self.row not in dot.args[0].free for dot in self.dots):
+            return "the products do not all have the same rows"
+        staged = {side for dot in self.dots for side in dot.args[:2] if isinstance(side, Fetch)}
+        if any(dot.args[1] not in staged for dot in self.dots):
+            return "the right operand of a product is computed"
+        for node in self.graph.nodes:
+            columns = [a for a in node.free if a is not self.row and self.graph.roles[a] != Role.POINT]
+            if isinstance(node, Collapse) and node.axis is self.row:
+                return "a reduction runs along the rows of a product"
+            if len(columns) > 1 and (node.dtype.is_floating_point and node not in staged):
+                return "a computed tile does not lie along the rows of the products"
+        return None
+
+    def knobs(self, target: Target) -> dict[str, list[int]]:
+        found = {name: sizes for name, sizes in super().knobs(target).items() if name not in ("tma", "skip", "peel")}
+        for axis in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP):
+            name = self.knob_of(axis)
+            found[name] = [size for size in found[name] if size <= LARGEST_MATRIX]
+        found[self.row.name] = [
+            size for size in (64, 128, 256) if size <= max(self.covering_tile(self.row), GROUP_ROWS)
+        ]
+        found["warps"] = [4, 8]
+        found["stages"] = [2, 3, 4, 6, 8] if len(found["stages"]) > 1 else [2]
+        found["run"] = [2, 1, 0] if self.uneven else [1, 0]
+        found["turns"] = [1, 0]
+        found["peel"] = [1]
+        if not any(seen.visible.bounded for seen in self.visibility.values()):
+            found["cluster"] = [1, 2]
+        if self.late_sums:
+            found["overlap"] = [1, 0]
+        if any(state.slack for fold in self.graph.live_folds for state in fold.states):
+            found["lazy"] = [1, 0]
+        return found
+
+    @cached_property
+    def uneven(self) -> bool:
+        """Whether some rows have much longer loops than others."""
+        return any((seen.visible.first is None) != (seen.visible.last is None) for seen in self.visibility.values())
+
+    @cached_property
+    def late_sums(self) -> list[Dot]:
+        steps = (self.graph.steps[state.var] for fold in self.graph.live_folds for state in fold.states)
+        return [step for step in steps if isinstance(step, Dot) and not isinstance(step.args[0], Fetch)]
+
+
+class SpecialisedModel(Model):
+    def __init__(self, family: Specialised, knobs: Mapping[str, Array], target: Target) -> None:
+        super().__init__(family, {**knobs, "tma": 1}, target)
+        self.specialised = family
+        self.groups, self.cluster = knobs["warps"] // 4, knobs.get("cluster", 1)
+        self.staged = {side for side in self.operands if isinstance(side, Fetch)}
+        pairs_up = (self.steps[family.row] % 2 == 0) & (knobs["run"] < 2) & (self.groups == 2)
+        self.invalid = self.invalid | (self.tiles[family.row] < GROUP_ROWS * self.groups)
+        self.invalid = self.invalid | ((self.cluster > 1) & ~pairs_up) | ((knobs["turns"] == 1) & (self.groups == 1))
+
+    def registers(self) -> Array:
+        states = {state.var for fold in self.graph.live_folds for state in fold.states}
+        sums = set(self.graph.steps.values())
+        held = sum(
+            self.elements(node)
+            for node in self.graph.nodes
+            if node in states or (isinstance(node, Dot) and node not in sums)
+        )
+        held = held + sum(
+            self.elements(side) / (4 - 2 * self.knobs.get("overlap", 1))
+            for side in self.operands
+            if side not in self.staged
+        )
+        held = held + sum(
+            self.elements(s.var) * self.tiles[f.axis]
+            for f in self.graph.live_folds
+            for s in f.states
+            if s in self.family.lanewise
+        )
+        own = held / self.threads + 36
+        return np.where(self.groups == 2, np.where(own <= 232, 252, 256), own)
+
+    def shared_bytes(self) -> Array:
+        total: Array = self.threads * 128 * any(s.tensor.dtype.itemsize == 2 for s in self.graph.stores)
+        for fetch in self.staged:
+            row = self.specialised.row
+            real = np.minimum(max(self.size(row.size), 8) / self.tiles[row], 1) if row in fetch.free else 1
+            total = total + self.elements(fetch) * real * 2 * (self.knobs["stages"] if self.loops(fetch.free) else 1)
+        return total + 512
+
+    def moved_bytes(self, tensor: Tensor, offset: Expr) -> Array:
+        moved = super().moved_bytes(tensor, offset)
+        return moved if self.specialised.row in offset.free else moved / self.cluster
+
+    def matrix_share(self, rows: Array, columns: Array) -> Array:
+        return 1.08 / (1 + 5 / columns) / np.maximum((GROUP_ROWS + columns) / (1.8 * columns), 1)
+
+    def hidden_share(self, warps: Array) -> Array:
+        turns, overlap = self.knobs["turns"], self.knobs.get("overlap", 0)
+        return np.where(warps >= 8, 0.6 + 0.12 * turns + 0.12 * overlap, 0.5 * overlap) + 0.08 * self.knobs.get(
+            "lazy", 0
+        )
+
+    def start_us(self) -> Array:
+        """A block that persists has its next tiles loading while it finishes this one."""
+        return np.where(self.knobs["run"] > 0, 0.3, super().start_us())
+
+    def blocks_each(self) -> Array:
+        run = np.maximum(self.knobs["run"], 1)
+        each = np.ceil(self.blocks / run / self.target.processors) * run
+        return each * np.where(self.knobs["run"] == 1, 1.1, 1) if self.specialised.uneven else each

@@ -1,0 +1,115 @@
+"""Functions and knobs that between them take every path of the CUDA generator, at ragged sizes."""
+
+from dataclasses import replace
+
+import torch
+
+from benchmarks import suite
+from benchmarks.accuracy import judge, widened
+from benchmarks.suite import qkv
+from benchmarks.workload import Draw
+from nautilus.ir.link import link
+from nautilus.ir.space import Decision
+from tests.schedules.running import searched, spaces_of
+
+FAST = {"warps": 8, "stages": 2, "turns": 1, "overlap": 1, "lazy": 1}
+PLAIN = {"warps": 4, "stages": 3, "turns": 0, "overlap": 0, "lazy": 0, "run": 0}
+
+
+def window(q, k, v):
+    s = suite.causal(suite.scores(q, k))
+    return suite.attend(s.masked_fill(suite.distance(s) >= 150, -torch.inf), v)
+
+
+def shared_keys_and_values(q, cache):
+    return suite.attention(q, cache, cache)
+
+
+def transposed_product(a, b):
+    return (a.T @ b).relu()
+
+
+def wide_product(a, b):
+    return (a @ b.T).float() * 0.5
+
+
+def _growing_logits(d):
+    q, k, v = qkv(1, 1, 1, 140, 330, 64)(d)
+    return q * 4, k * torch.linspace(0.1, 8, 330, device=k.device, dtype=k.dtype)[:, None], v
+
+
+def _in_half(inputs):
+    return lambda d: [tensor.half() for tensor in inputs(d)]
+
+
+def _linear(rows, depth, columns):
+    return lambda d: (d.normal(rows, depth), d.weight(columns, depth))
+
+
+# name: (function, inputs, rows, the other tiles, knobs)
+CASES = {
+    "global": (suite.attention, _growing_logits, 128, 128, FAST | {"run": 1, "cluster": 2}),
+    "global_plain": (suite.attention, _in_half(qkv(1, 2, 2, 70, 150, 32)), 64, 32, PLAIN),
+    "causal": (suite.causal_gqa, qkv(1, 2, 1, 300, 300, 128), 128, 128, FAST | {"run": 2}),
+    "causal_tall": (suite.alibi_attention, qkv(1, 2, 2, 300, 300, 16), 256, 64, FAST | {"run": 1}),
+    "window": (window, qkv(1, 1, 1, 400, 400, 80), 128, 64, FAST | {"run": 1}),
+    "sigmoid": (suite.sigmoid_attention, qkv(1, 1, 1, 200, 200, 64), 128, 64, FAST | {"overlap": 0, "run": 2}),
+    "two_softmaxes": (
+        suite.differential_attention,
+        lambda d: [d.normal(1, 1, 200, width) for width in (32, 32, 32, 32, 64)],
+        *(128, 64, FAST | {"run": 0}),
+    ),
+    "decode": (suite.decode_gqa, qkv(1, 8, 2, 1, 700, 64), 64, 64, FAST | {"warps": 4, "run": 0, "split": 3}),
+    "one_cache": (
+        shared_keys_and_values,
+        lambda d: (d.normal(2, 16, 64), d.normal(2, 300, 64)),
+        64,
+        64,
+        FAST | {"warps": 4, "run": 1},
+    ),
+    "gelu": (
+        suite.linear_gelu,
+        lambda d: (*_linear(500, 1096, 136)(d), d.normal(136)),
+        *(128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
+    ),
+    "transposed": (transposed_product, lambda d: (d.normal(1100, 136), d.weight(1100, 72)), 128, 64, FAST | {"run": 1}),
+    "wide_result": (wide_product, _linear(70, 1096, 50), 64, 64, PLAIN),
+    "vocabulary": (
+        suite.linear_cross_entropy,
+        lambda d: (*_linear(200, 1096, 301)(d), d.integers(301, 200)),
+        *(128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
+    ),
+    "nearest": (suite.nearest_centroid, lambda d: (d.normal(200, 32), d.normal(300, 32)), 128, 128, FAST | {"run": 1}),
+}
+
+
+def scheduled(fn, args, rows, tile, knobs):
+    """The first plan, with its CUDA stage forced to these knobs."""
+    program, pieces = searched(fn, args, "cuda")
+
+    def forced(stage):
+        own = [choice for choice in stage.choices if choice.family.startswith("cuda")]
+        if not own:
+            return stage.choices[0]
+        choice = min(
+            own, key=lambda c: (("split" in c.knobs) != ("split" in knobs), not any(k[0] == "j" for k in c.knobs))
+        )
+        tiles = {name: tile for name in choice.knobs if name[0] in "ij"} | {next(iter(choice.knobs)): rows}
+        wanted = {name: value for name, value in knobs.items() if name != "split" or name in choice.knobs}
+        return replace(choice, knobs={**choice.knobs, "cluster": 1, **tiles, **wanted})
+
+    decisions = {s: Decision(s.plans[0], tuple(map(forced, s.plans[0].stages))) for s in spaces_of(pieces)}
+    schedule = link(program, pieces, decisions)
+    assert any(kernel.backend == "cuda" for kernel in schedule.kernels)
+    return schedule
+
+
+def assert_right(name, device, load):
+    fn, inputs, *knobs = CASES[name]
+    args = inputs(Draw(device, 0))
+    schedule = scheduled(fn, args, *knobs)
+    by_name = dict(zip(fn.__code__.co_varnames, args, strict=False))
+    got = load(schedule)(*(by_name[value.name] for value in schedule.inputs))
+    wide = [widened(arg) for arg in args]
+    verdict = judge(got, fn(*args), fn(*wide), suite.centroid_distances(*wide) if name == "nearest" else None)
+    assert verdict["right"], verdict

@@ -1,0 +1,194 @@
+// hardware.cuh for a CPU: each thread of a cluster is a coroutine. Copies in land at once, while products and copies
+// out happen only when awaited, so that a missing wait or an early release gives a wrong result.
+#include <ucontext.h>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <vector>
+using u16 = unsigned short;
+using u32 = unsigned;
+using u64 = unsigned long long;
+using i64 = long long;
+struct TensorMap { u16* base; i64 shape[5], strides[5], box[5]; };
+#define DEVICE inline
+#define KERNEL(threads) void
+#define CLUSTER(blocks)
+#define MAP const TensorMap
+#define __assertfail(message, ...) fail(message)
+
+struct Index { u32 x; } threadIdx, blockIdx, gridDim;
+struct Meeting { u32 arrived = 0, lap = 0; };
+struct Barrier { int count, pending, bytes = 0; u32 parity = 0; };
+struct Block {
+  std::vector<unsigned char> shared;
+  std::map<u32, Barrier> barriers;
+  Meeting all, named[16], warps[32], groups[8];
+  u64 lanes[1024][4];
+};
+using Work = std::vector<std::function<void()>>;
+struct Thread { ucontext_t context; std::vector<char> stack; u32 rank, number; bool done = false; Work open; std::deque<Work> products, copies; };
+static std::vector<Block> blocks_;
+static Meeting cluster_;
+static ucontext_t scheduler_;
+static Thread* me_;
+static u32 threads_;
+static u64 progress_;
+static const char* failure_;
+
+inline Block& own_block() { return blocks_[me_->rank]; }
+inline void pause_() { swapcontext(&me_->context, &scheduler_); }
+inline void fail(const char* why) { failure_ = why; pause_(); }
+inline void attend(Meeting& meeting, u32 count, bool wait = true) {
+  u32 lap = meeting.lap;
+  ++progress_;
+  if (++meeting.arrived == count) meeting.arrived = 0, ++meeting.lap;
+  while (wait && meeting.lap == lap) pause_();
+}
+inline void __syncthreads() { attend(own_block().all, threads_); }
+inline void __syncwarp() { attend(own_block().warps[threadIdx.x / 32], 32); }
+inline u64* lane_(u32 lane) { return own_block().lanes[threadIdx.x / 32 * 32 + lane]; }
+template <class T> T __shfl_sync(u32, T x, u32 lane) {
+  memcpy(lane_(threadIdx.x % 32), &x, sizeof x), __syncwarp();
+  memcpy(&x, lane_(lane), sizeof x), __syncwarp();
+  return x;
+}
+template <class T> T __shfl_xor_sync(u32, T x, u32 mask) { return __shfl_sync(0, x, threadIdx.x % 32 ^ mask); }
+inline bool __any_sync(u32, bool x) { for (u32 s = 1; s < 32; s *= 2) x |= __shfl_xor_sync(0, x, s); return x; }
+inline float __uint_as_float(u32 bits) { float x; memcpy(&x, &bits, 4); return x; }
+
+inline u32 shared_start() { return 16; }
+inline u16& element_(Block& block, u32 address, u32 span) {
+  static u16 nowhere;
+  address ^= address >> 3 & (span - 16);
+  if (address + 2 > block.shared.size()) return failure_ = "an access lies past shared memory", nowhere;
+  return *(u16*)&block.shared[address];
+}
+inline void signal_(Barrier& barrier, int arrivals, int bytes) {
+  ++progress_, barrier.pending -= arrivals, barrier.bytes += bytes;
+  if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.count, barrier.parity ^= 1;
+}
+inline void barrier_init(u32 bar, int count) { element_(own_block(), bar, 16), own_block().barriers[bar] = {count, count}; }
+inline void barrier_expect(u32 bar, u32 bytes) { signal_(own_block().barriers.at(bar), 1, bytes); }
+inline void barrier_arrive_at(u32 bar, u32 rank) { signal_(blocks_[rank].barriers.at(bar), 1, 0); }
+inline void barrier_arrive(u32 bar) { barrier_arrive_at(bar, me_->rank); }
+inline void barrier_wait(u32 bar, u32 parity) { while (own_block().barriers.at(bar).parity == parity) pause_(); }
+inline void cluster_sync() { attend(cluster_, threads_ * blocks_.size()); }
+inline void named_wait(u32 name, u32 threads) { attend(own_block().named[name], threads); }
+inline void named_arrive(u32 name, u32 threads) { attend(own_block().named[name], threads, false); }
+inline void publish_shared() {}
+inline void follow_previous_kernel() {}
+inline void prefetch_map(const TensorMap&) {}
+template <int> void give_registers() {}
+template <int> void take_registers() {}
+inline void pin(float&) {}
+inline void pin(u32&) {}
+
+inline void move_box_(Block& block, u32 tile, const TensorMap& map, std::vector<i64> at, bool in) {
+  for (i64 line = 0; line < map.box[1]; ++line)
+    for (i64 column = 0; column < map.box[0]; ++column) {
+      i64 offset = 0;
+      bool inside = true;
+      for (int n = 0; n < 5; ++n) {
+        i64 index = at[n] + (n == 0 ? column : n == 1 ? line : 0);
+        inside &= index >= 0 && index < map.shape[n], offset += index * map.strides[n];
+      }
+      u16& held = element_(block, tile + 2 * (line * map.box[0] + column), 2 * map.box[0]);
+      if (in) held = inside ? map.base[offset] : 0;
+      else if (inside) map.base[offset] = held;
+    }
+}
+inline void land_(Block& block, u32 to, u32 bar, const TensorMap& map, std::vector<i64> at) {
+  if (to % 128) failure_ = "a copy is misaligned";
+  move_box_(block, to, map, at, true), signal_(block.barriers.at(bar), 0, -2 * map.box[0] * map.box[1]);
+}
+inline void copy_in(u32 to, u32 bar, const TensorMap& map, int a, int b, int c = 0, int d = 0, int e = 0) { land_(own_block(), to, bar, map, {a, b, c, d, e}); }
+inline void copy_in_to_pair(u32 to, u32 bar, const TensorMap& map, int a, int b, int c = 0, int d = 0, int e = 0) {
+  for (Block& block : blocks_) land_(block, to, bar, map, {a, b, c, d, e});
+}
+inline void copy_out(u32 from, const TensorMap& map, int a, int b, int c = 0, int d = 0, int e = 0) {
+  me_->copies.push_back({[=] { move_box_(own_block(), from, map, {a, b, c, d, e}, false); }});
+}
+inline void finish_(std::deque<Work>& queue, size_t pending) {
+  for (; queue.size() > pending; queue.pop_front())
+    for (auto& work : queue.front()) work();
+}
+template <int PENDING> void copies_have_read() { finish_(me_->copies, PENDING); }
+inline void copies_have_written() { finish_(me_->copies, 0); }
+inline void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  u32 pairs[] = {a, b, c, d}, lane = threadIdx.x % 32;
+  for (u32 n = 0; n < 4; ++n) memcpy(&element_(own_block(), __shfl_sync(0, to, n * 8 + lane / 4) + lane % 4 * 4, 16), pairs + n, 4);
+}
+
+inline float from_f16(u16 bits) { _Float16 x; memcpy(&x, &bits, 2); return x; }
+inline u32 to_f16_(float x) { _Float16 half = x; u16 bits; memcpy(&bits, &half, 2); return bits; }
+inline u32 to_bf16_(float x) { u32 bits; memcpy(&bits, &x, 4); return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16; }
+inline u32 pack_f16(float low, float high) { return to_f16_(low) | to_f16_(high) << 16; }
+inline u32 pack_bf16(float low, float high) { return to_bf16_(low) | to_bf16_(high) << 16; }
+inline float power_of_two(float x) { return exp2f(x); }
+inline float reciprocal(float x) { return 1 / x; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float coarse_tanh(float x) { return tanhf(x); }
+inline float divide(float x, float y) { return x / y; }
+inline float maximum(float x, float y) { return x != x || x > y ? x : y; }
+inline float minimum(float x, float y) { return x != x || x < y ? x : y; }
+
+inline void products_begin() {}
+inline void products_commit() { me_->products.push_back(me_->open), me_->open.clear(); }
+template <int PENDING> void products_wait() { finish_(me_->products, PENDING), attend(own_block().groups[threadIdx.x / 128], 128); }
+inline u16 described_(u64 matrix, bool across, u32 outer, u32 k) {
+  u32 start = (matrix & 0x3fff) * 16, leading = (matrix >> 16 & 0x3fff) * 16, stride = (matrix >> 32 & 0x3fff) * 16, span = 256 >> (matrix >> 62);
+  u32 line = across ? k : outer, along = 2 * (across ? outer : k);
+  return element_(own_block(), start + line / 8 * stride + line % 8 * span + along / span * leading + along % span, span);
+}
+// The left operand is `a`, or else the registers in `pairs`.
+inline void product_(int columns, bool half, bool a_across, bool b_across, float* x, float* y, std::vector<const u32*> pairs, u64 a, u64 b, int add) {
+  me_->open.push_back([=] {
+    auto real = [=](u16 bits) { return half ? from_f16(bits) : __uint_as_float(u32(bits) << 16); };
+    u32 lane = threadIdx.x % 32;
+    float left[2][16];
+    for (u32 n = 0; n < pairs.size(); ++n) lane_(lane)[n] = *pairs[n];
+    if (pairs.size()) __syncwarp();
+    for (u32 r = 0; r < 2; ++r)
+      for (u32 k = 0; k < 16; ++k)
+        left[r][k] = real(pairs.size() ? lane_(lane / 4 * 4 + k % 8 / 2)[k / 8 * 2 + r] >> 16 * (k % 2)
+                                       : described_(a, a_across, threadIdx.x / 32 % 4 * 16 + lane / 4 + 8 * r, k));
+    if (pairs.size()) __syncwarp();
+    for (int c = 0; c < columns / 4; ++c) {
+      if (!add) x[c] = y[c] = 0;
+      for (u32 k = 0; k < 16; ++k) {
+        float right = real(described_(b, b_across, c / 2 * 8 + lane % 4 * 2 + c % 2, k));
+        x[c] += left[0][k] * right, y[c] += left[1][k] * right;
+      }
+    }
+  });
+}
+
+static std::function<void()> kernel_;
+inline const char* launch_(u32 grid, u32 cluster, u32 threads, u32 shared_bytes) {
+  gridDim.x = grid, threads_ = threads, failure_ = nullptr;
+  std::vector<Thread> all(cluster * threads);
+  for (u32 first = 0; first < grid; first += cluster) {
+    blocks_.assign(cluster, Block{std::vector<unsigned char>(shared_bytes + 16, 0xff)}), cluster_ = {};
+    for (u32 n = 0; n < all.size(); ++n) {
+      Thread& t = all[n];
+      t.rank = n / threads, t.number = n % threads, t.done = false, t.stack.resize(1 << 16), getcontext(&t.context);
+      t.context.uc_stack = {t.stack.data(), 0, t.stack.size()}, t.context.uc_link = &scheduler_;
+      makecontext(&t.context, [] { kernel_(), me_->done = true, ++progress_; }, 0);
+    }
+    for (bool running = true; running;) {
+      u64 before = progress_;
+      running = false;
+      for (Thread& t : all)
+        if (!t.done) {
+          me_ = &t, threadIdx.x = t.number, blockIdx.x = first + t.rank, running = true;
+          swapcontext(&scheduler_, &t.context);
+          if (failure_) return failure_;
+        }
+      if (running && progress_ == before) return "deadlock";
+    }
+  }
+  return nullptr;
+}
