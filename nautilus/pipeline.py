@@ -1,7 +1,9 @@
 """The stages in order: algebra, regions, rewrites, schedules, tuning, source."""
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,8 +21,16 @@ from nautilus.schedules import targets
 from nautilus.schedules.regions import partition, region_key
 from nautilus.schedules.search import explore
 from nautilus.tuning.builds import Builder
+from nautilus.tuning.efforts import EFFORTS
+from nautilus.tuning.known import decide_untimed
+from nautilus.tuning.machine import Gpu, Machine
 from nautilus.tuning.modules import find_module, keep_module, module_key
-from nautilus.tuning.pool import Inline
+from nautilus.tuning.pool import Inline, shared_pool
+from nautilus.tuning.records import Records
+from nautilus.tuning.tuner import Control, Tuner
+
+log = logging.getLogger("nautilus.tuning")
+NO_GPU, MOST_REGIONS_BUILT_INLINE = "no GPU", 4
 
 # z3 is not safe on two threads, and two tuners on one GPU would time each other.
 _COMPILING = threading.RLock()
@@ -44,7 +54,8 @@ def search(program: Program, setting: Setting) -> list[Piece]:
 
 
 def setting_for(options: Options, target: Target) -> Setting:
-    return Setting(target, options.backend, "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee")
+    backend = "triton" if options.interpret else options.backend  # only Triton has an interpreter
+    return Setting(target, backend, "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee")
 
 
 def refuse_fallbacks(program: Program) -> None:
@@ -52,11 +63,28 @@ def refuse_fallbacks(program: Program) -> None:
         raise NautilusError(f"strict=True, and an operator would fall back to PyTorch: {fallback}")
 
 
-def schedule(program: Program, setting: Setting) -> Compiled:
-    pieces = search(program, setting)
-    spaces = dict.fromkeys(piece.space for piece in pieces if isinstance(piece, Site))
-    decisions = Builder(setting.target, Inline()).model_picks(spaces)
-    return Compiled(program, pieces, decisions, link(program, pieces, decisions))
+def untimed(program: Program, setting: Setting, gpu: str) -> Compiled:
+    """With the winners on record for `gpu`, and elsewhere the cost model's picks. Nothing is run."""
+    with _COMPILING:
+        pieces = search(program, setting)
+        many = len({piece.space for piece in pieces if isinstance(piece, Site)}) > MOST_REGIONS_BUILT_INLINE
+        builder = Builder(setting.target, shared_pool() if many and gpu != NO_GPU else Inline())
+        decisions = decide_untimed(pieces, builder, Records(gpu, setting))
+        return Compiled(program, pieces, decisions, link(program, pieces, decisions))
+
+
+def tuned(
+    program: Program, setting: Setting, args: Sequence[Any], machine: Machine, effort: str, control: Control
+) -> tuple[Compiled, bool]:
+    """Tuned on copies of `args`, and whether the effort was spent in full."""
+    with _COMPILING:
+        control = replace(control, began=machine.now())
+        builder = Builder(setting.target, shared_pool())  # its workers start up during the search
+        pieces = search(program, setting)
+        log.debug("%s: searched in %.2f s", program.name, machine.now() - (control.began or 0))
+        tuner = Tuner(pieces, builder, machine, Records(machine.name, setting), EFFORTS[effort], control)
+        decisions = tuner.run(program, args)
+        return Compiled(program, pieces, decisions, link(program, pieces, decisions)), tuner.complete
 
 
 def compile_program(program: Program, options: Options, args: Sequence[Any]) -> Callable[..., Any]:
@@ -64,26 +92,43 @@ def compile_program(program: Program, options: Options, args: Sequence[Any]) -> 
     if options.strict:
         refuse_fallbacks(program)
     device = next((arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda), torch.device("cuda"))
-    setting = setting_for(options, targets.DEFAULT if options.interpret else targets.of_device(device))
+    gpu = None if options.interpret else Gpu(device)
+    setting = setting_for(options, targets.of_device(device) if gpu else targets.DEFAULT)
+    effort = options.effort if gpu and not torch.cuda.is_current_stream_capturing() else "none"
     with _COMPILING:
-        key = module_key(program, setting, "interpreter" if options.interpret else torch.cuda.get_device_name(device))
-        source = find_module(key, "none")
+        key = module_key(program, setting, gpu.name if gpu else NO_GPU)
+        source = find_module(key, effort)
         if source is None:
-            source = codegen.module_source(schedule(program, setting).linked, options.interpret)
-            keep_module(key, "none", source)
-        return runtime.load(source, program.name, options.interpret)
+            if gpu and effort != "none":
+                compiled, complete = tuned(program, setting, args, gpu, effort, Control())
+            else:
+                compiled, complete = untimed(program, setting, gpu.name if gpu else NO_GPU), True
+            source = codegen.module_source(compiled.linked, options.interpret)
+            keep_module(key, effort if complete else "none", source)
+    return runtime.load(source, program.name, options.interpret)
 
 
 def explain_programs(programs: Sequence[Program], options: Options, target: Target | str | None = None) -> Report:
     """What would run on `target`, which is by default this machine's GPU or else an H100. Nothing is run."""
-    target = find_target(target)
     for program in programs if options.strict else ():
         refuse_fallbacks(program)
-    with _COMPILING:
-        return Report.of([schedule(program, setting_for(options, target)) for program in programs], target.name)
+    target = find_target(target)
+    parts = [untimed(program, setting_for(options, target), gpu_of(target)) for program in programs]
+    return Report.of(parts, target.name)
 
 
-def find_target(target: Target | str | None) -> Target:
-    if target is None:
-        return targets.of_device(torch.device("cuda")) if torch.cuda.is_available() else targets.DEFAULT
-    return targets.named(target) if isinstance(target, str) else target
+def find_target(wanted: Target | str | None) -> Target:
+    """This machine's own GPU, if it is of the wanted kind or none is named."""
+    target = targets.named(wanted) if isinstance(wanted, str) else wanted
+    own = _own_target()
+    return own if own and (target is None or target.name == own.name) else target or targets.DEFAULT
+
+
+def gpu_of(target: Target) -> str:
+    """The name of the GPU on which kernels for `target` can run here, or NO_GPU."""
+    return torch.cuda.get_device_name() if target == _own_target() else NO_GPU
+
+
+def _own_target() -> Target | None:
+    usable = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0)
+    return targets.of_device(torch.device("cuda")) if usable else None

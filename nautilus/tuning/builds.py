@@ -19,6 +19,7 @@ log = logging.getLogger("nautilus.tuning")
 # A few spilled words, outside the inner loop, cost nothing.
 MOST_SPILL_BYTES = 256
 MOST_TRIES, TRIES_IN_A_FAMILY, TRIES_FOR_NO_SPILLS = 24, 4, 3
+Barred = Callable[[Stage, Choice], bool]
 
 
 def label(choice: Choice) -> str:
@@ -92,7 +93,7 @@ class Builder:
         self._futures = {key: future for key, future in self._futures.items() if not future.cancel()}
         self._builds = {k: b for k, b in self._builds.items() if not any(f.cancelled() for f in b.futures)}
 
-    def first_working(self, stage: Stage, barred: Callable[[Stage, Choice], bool]) -> Build:
+    def first_working(self, stage: Stage, barred: Barred) -> Build:
         """The cost model's first choice that builds, or one soon after it that does not spill."""
         working: list[Build] = []
         failure: BaseException | None = None
@@ -112,16 +113,17 @@ class Builder:
             raise Unsupported(f"no schedule of {stage.program.name} can be built: {failure or 'all are known to fail'}")
         return min(working, key=lambda build: build.resources.spill_bytes)
 
-    def model_picks(
-        self, spaces: Iterable[Space], barred: Callable[[Stage, Choice], bool] = lambda *_: False
-    ) -> dict[Space, Decision]:
+    def model_picks(self, spaces: Iterable[Space], barred: Barred = lambda *_: False) -> dict[Space, Decision]:
         """For each space, the first plan whose stages all build. Nothing is run."""
         spaces = list(spaces)
-        for stage in (stage for space in spaces for stage in space.plans[0].stages):
-            self.start(stage, stage.choices[0])
+        self.start_picks(spaces)
         return {space: self._model_pick(space, barred) for space in spaces}
 
-    def _model_pick(self, space: Space, barred: Callable[[Stage, Choice], bool]) -> Decision:
+    def start_picks(self, spaces: Iterable[Space]) -> None:
+        for stage in (stage for space in spaces for stage in space.plans[0].stages):
+            self.start(stage, stage.choices[0])
+
+    def _model_pick(self, space: Space, barred: Barred) -> Decision:
         reasons = []
         for plan in space.plans:
             try:

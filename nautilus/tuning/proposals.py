@@ -1,0 +1,126 @@
+"""Which of a stage's choices to try next: varied picks of the cost model, then neighbours of the best, and Optuna's."""
+
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from nautilus.ir.space import Choice
+from nautilus.tuning.builds import label
+from nautilus.tuning.trials import Trial
+
+# A seed may be estimated slower by a factor of e for each so many knob steps that part it from the earlier seeds.
+STEPS_FOR_E, FARTHEST_THAT_COUNTS, SEED_POOL = 8.0, 3.0, 400
+RECORDED_SEEDS, FAMILY_SEEDS = 3, 8
+
+
+class Grid:
+    """A stage's choices, with each knob measured in steps between the values that it takes in its family."""
+
+    def __init__(self, choices: Sequence[Choice]) -> None:
+        self.choices = {label(choice): choice for choice in choices}
+        self.families: dict[str, dict[str, Choice]] = {}
+        for name, choice in self.choices.items():
+            self.families.setdefault(choice.family, {})[name] = choice
+        self.values = {
+            family: {
+                knob: sorted({choice.knobs.get(knob, 0) for choice in members.values()})
+                for knob in sorted({knob for choice in members.values() for knob in choice.knobs})
+            }
+            for family, members in self.families.items()
+        }
+        self.places = {name: self.place(choice.family, choice.knobs) for name, choice in self.choices.items()}
+
+    def place(self, family: str, knobs: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(
+            min(sum(value < knobs.get(knob, 0) for value in values), len(values) - 1)
+            for knob, values in self.values[family].items()
+        )
+
+    def steps(self, name: str, place: Sequence[int]) -> list[int]:
+        return [abs(a - b) for a, b in zip(self.places[name], place, strict=True)]
+
+    def unlikeness(self, name: str, other: str) -> float:
+        """Steps between two of a family. Doubling a tile or flipping a switch is one; a stage more or less is less."""
+        ours, theirs = self.choices[name].knobs, self.choices[other].knobs
+        pairs = ((ours.get(knob, 0), theirs.get(knob, 0)) for knob in ours.keys() | theirs.keys())
+        return sum(min(math.log2(a / b) ** 2, 1.0) if min(a, b) > 0 else float(a != b) for a, b in pairs)
+
+    def nearest(self, family: str, place: Sequence[int], taken: Collection[str]) -> str | None:
+        """Of equally near ones, the cost model's favourite."""
+        free = (name for name in self.families[family] if name not in taken)
+        return min(free, key=lambda name: sum(self.steps(name, place)), default=None)
+
+    def neighbours(self, centre: str, reach: int) -> Iterator[str]:
+        """The choices of the same family that are at most `reach` knob steps away."""
+        for name in self.families[self.choices[centre].family]:
+            steps = self.steps(name, self.places[centre])
+            if 0 < sum(steps) <= reach:
+                yield name
+
+    def seeds(self, recorded: Iterable[Choice]) -> Iterator[str]:
+        """The best, those like the `recorded` winners, the best of each family, and then varied ones. Some repeat."""
+        chosen = [next(iter(self.choices))]
+        alike = (self.nearest(c.family, self.place(c.family, c.knobs), ()) for c in recorded if c.family in self.values)
+        chosen += list(dict.fromkeys(filter(None, alike)))[:RECORDED_SEEDS]
+        leaders = [next(iter(members)) for members in self.families.values()]
+        # A library call has no knobs, costs no build, and is the time to beat.
+        chosen += sorted(leaders, key=lambda name: bool(self.places[name]))[:FAMILY_SEEDS]
+        yield from chosen
+        pool = dict.fromkeys([*list(self.choices)[:SEED_POOL], *leaders], FARTHEST_THAT_COUNTS)
+        while True:
+            for seed in chosen:
+                pool.pop(seed, None)
+                for name in pool.keys() & self.families[self.choices[seed].family].keys():
+                    pool[name] = min(pool[name], self.unlikeness(name, seed))
+            if not pool:
+                return
+            chosen = [max(pool, key=lambda n: pool[n] / STEPS_FOR_E - math.log(self.choices[n].estimate_us + 1e-3))]
+            yield chosen[0]
+
+
+class Advisor:
+    """Optuna's tree-structured Parzen estimator over families and knob steps."""
+
+    def __init__(self, grid: Grid, seed: int) -> None:
+        import optuna  # slow to import, and a short search never gets here
+
+        self._grid, self._told = grid, set[str]()
+        self._study = quiet_study(sampler=optuna.samplers.TPESampler(n_startup_trials=4, seed=seed))
+        self._family = optuna.distributions.CategoricalDistribution(list(grid.families))
+        self._knobs = {
+            family: {f"{family}/{k}": optuna.distributions.IntDistribution(0, len(v) - 1) for k, v in knobs.items()}
+            for family, knobs in grid.values.items()
+        }
+
+    def propose(self, trials: Mapping[str, Trial], taken: Collection[str]) -> str | None:
+        """The untried choice nearest to what Optuna asks for."""
+        import optuna
+
+        worst = max((trial.us for trial in trials.values() if trial.us), default=1.0)
+        for name in [name for name in trials if name not in self._told]:
+            self._told.add(name)
+            family, knobs = trials[name].family, self._knobs[trials[name].family]
+            told = optuna.trial.create_trial(
+                params={"family": family, **dict(zip(knobs, self._grid.places[name], strict=True))},
+                distributions={"family": self._family, **knobs},
+                value=math.log(trials[name].us or 2 * worst),
+            )
+            self._study.add_trial(told)
+        asked = self._study.ask({"family": self._family})
+        family = asked.params["family"]
+        place = [asked.suggest_int(knob, steps.low, steps.high) for knob, steps in self._knobs[family].items()]
+        # What is measured is the nearest choice and not this point, so it is told under its own knobs.
+        self._study.tell(asked, state=optuna.trial.TrialState.FAIL)
+        return self._grid.nearest(family, place, taken)
+
+
+def quiet_study(**settings: Any) -> Any:
+    """A study, made without the line that Optuna logs."""
+    import optuna
+
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    try:
+        return optuna.create_study(**settings)
+    finally:
+        optuna.logging.set_verbosity(verbosity)

@@ -1,0 +1,116 @@
+"""Running candidates: their arguments, their gates, their times."""
+
+import logging
+import random
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from nautilus.errors import InternalError, Unsupported
+from nautilus.ir.evaluate import Memory
+from nautilus.ir.space import Choice, Decision, Plan, Setting, Space, Stage
+from nautilus.tuning.builds import Barred, Build, Builder, find_choice
+from nautilus.tuning.gate import Gate
+from nautilus.tuning.inputs import arguments, chained, run_in
+from nautilus.tuning.machine import Function, Machine
+
+log = logging.getLogger("nautilus.tuning")
+TRIAL_US, RACE_US, HOPELESS = 1000.0, 3000.0, 1.3
+# The power limiter bites after some milliseconds of heavy work, and lets go in some tens of them.
+REST_SECONDS, SHORT_REST_SECONDS, HEAVY_US = 0.03, 0.005, 30.0
+
+
+class Rig:
+    """Runs the stages of each space that was given a `place` and `region_args`. `seconds` says where its time went."""
+
+    def __init__(self, machine: Machine, builder: Builder, setting: Setting, barred: Barred) -> None:
+        self.machine, self._builder, self._setting, self._barred = machine, builder, setting, barred
+        self.region_args: dict[Space, Sequence[Any]] = {}
+        self.seconds: dict[str, float] = defaultdict(float)
+        self._places: dict[Stage, tuple[Space, Plan]] = {}
+        self._stage_args: dict[Stage, Sequence[Any]] = {}
+        self._functions: dict[Build, Function] = {}
+        self._gates: dict[Space | Stage, Gate | None] = {}
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        began = self.machine.now()
+        try:
+            yield
+        finally:
+            self.seconds[name] += self.machine.now() - began
+
+    def place(self, space: Space) -> None:
+        self._places |= {stage: (space, plan) for plan in space.plans for stage in plan.stages}
+
+    def function(self, stage: Stage, choice: Choice) -> Function:
+        build = self._builder.start(stage, find_choice(stage, choice) or choice)
+        if build not in self._functions:
+            if build.program is None:
+                raise InternalError(f"a choice that was lowered once cannot be again: {build.refusal}")
+            self._functions[build] = self.machine.load(build.program)
+        return self._functions[build]
+
+    def whole(self, space: Space, decision: Decision) -> Function:
+        pairs = zip(decision.plan.stages, decision.choices, strict=True)
+        return chained(space.program, [(s.program, self.function(s, c)) for s, c in pairs], self.machine.device)
+
+    def args(self, stage: Stage) -> Sequence[Any]:
+        """What the stages before it make of the region's arguments."""
+        if stage not in self._stage_args:
+            space, plan = self._places[stage]
+            memory = Memory(space.program.inputs, self.region_args[space], self.machine.device)
+            for earlier in plan.stages[: plan.stages.index(stage)]:
+                choice = self._builder.first_working(earlier, self._barred).choice
+                run_in(memory, earlier.program, self.function(earlier, choice))
+            self._stage_args[stage] = arguments(stage.program, memory)
+        return self._stage_args[stage]
+
+    def gate(self, subject: Space | Stage) -> Gate | None:
+        """None if there is no reference to check against."""
+        if subject not in self._gates:
+            args = self.region_args[subject] if isinstance(subject, Space) else self.args(subject)
+            try:
+                with self.phase("references"):
+                    self._gates[subject] = Gate(subject.program, args, self._setting.products, self.machine.device)
+            except (Unsupported, torch.OutOfMemoryError) as reason:
+                log.info("%s cannot be checked: %s", subject.program.name, reason)
+                self._gates[subject] = None
+        return self._gates[subject]
+
+    def complaint(self, subject: Space | Stage, function: Function) -> str | None:
+        gate = self.gate(subject)
+        with self.phase("checking"):
+            return gate.complaint(function) if gate else None
+
+    def time(self, stage: Stage, choice: Choice, best_us: float | None) -> float:
+        """One look at a slow candidate, and a few milliseconds of a promising one."""
+        args = self.args(stage)
+        with self.phase("loading"):
+            (timer,) = self.machine.timers([self.function(stage, choice)], args, stage.floor_us)
+        with self.phase("timing"):
+            first = timer(0)
+            hopeless = best_us is not None and first > HOPELESS * best_us
+            return first if hopeless or first > RACE_US else min(timer(TRIAL_US), timer(TRIAL_US))
+
+    def race(self, space: Space, decisions: Sequence[Decision], rounds: int) -> list[float]:
+        """The median time of each. They take turns in shuffled order, each after a rest."""
+        floor = sum(stage.floor_us for stage in decisions[0].plan.stages)
+        with self.phase("racing"):
+            timers = self.machine.timers([self.whole(space, d) for d in decisions], self.region_args[space], floor)
+            slowest = max(timer(0) for timer in timers)
+            times: list[list[float]] = [[] for _ in timers]
+            chance = random.Random(0)
+            for _ in range(rounds if slowest < 10 * RACE_US else 1):
+                for place in chance.sample(range(len(timers)), len(timers)):
+                    self.machine.rest(REST_SECONDS if slowest > HEAVY_US else SHORT_REST_SECONDS)
+                    times[place].append(timers[place](RACE_US))
+        return [statistics.median(each) for each in times]
+
+    def release(self) -> None:
+        for held in (self.region_args, self._stage_args, self._gates, self._functions):
+            held.clear()
