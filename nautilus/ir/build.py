@@ -229,6 +229,8 @@ def _unrounded(product: Expr, narrow: torch.dtype) -> Expr:
     """Drop roundings that only multiplications part from a matrix operand: the operand is rounded in their place."""
     if is_map(product, "mul"):
         return _unrounded(product.args[0], narrow) * _unrounded(product.args[1], narrow)
+    if is_map(product, "where") and any(is_const(branch, 0) for branch in product.args[1:]):
+        return where(product.args[0], *(_unrounded(branch, narrow) for branch in product.args[1:]))
     if is_map(product, "cast") and is_map(rounded := product.args[0], "cast") and rounded.dtype == narrow:
         source = rounded.args[0]
         if source.dtype == product.dtype and not isinstance(source, Load | Fetch):
