@@ -144,7 +144,7 @@ def _fill_rank(branch: Expr) -> int:
 
 
 def _comparison(condition: Expr) -> Expr:
-    """One spelling for an inequality of indices: with no negative term on either side, and strict only if that drops a 1."""
+    """One spelling for an inequality of indices: no negative term on either side, and strict if that drops a 1."""
     if not is_map(condition, "lt", "le") or condition.args[0].dtype != torch.int64:
         return condition
     gap = condition.args[1] - condition.args[0] - int(is_map(condition, "lt"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, TypeAlias
 
 import torch
@@ -24,7 +25,7 @@ class Pattern:
     name: str = ""
     value: float = 0.0
 
-    @property
+    @cached_property
     def is_constant(self) -> bool:
         """Whether this is a number that is known when the rule fires."""
         if self.op in ("mul", "div", "neg"):

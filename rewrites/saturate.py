@@ -1,7 +1,7 @@
 """Equality saturation within limits, and the e-graph that it leaves as plain data."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,10 @@ ANALYSIS_STEPS = 64  # facts spread one level a step, and a missing fact only ke
 
 @dataclass(frozen=True)
 class Limits:
-    """`nodes` and `steps` give the same result in every process. `seconds` is a guard that should never be reached."""
+    """All but `seconds` give the same result in every process. That is a guard which should never be reached."""
 
-    nodes: int = 3000
+    nodes: int = 2000
+    matches: int = 5000
     steps: int = 24
     seconds: float = 1.5
 
@@ -47,33 +48,50 @@ class EGraph:
 
 def saturate(graph: Graph, rules: Sequence[Rule], limits: Limits) -> EGraph:
     """Apply the rules until nothing changes or a limit is reached. Raises unless z3 proves every case that fired."""
-    from egglog import bindings  # a tenth of a second, which most programs' first regions need not wait for
-
-    engine = bindings.EGraph()
-
-    def run(*program: str) -> list[Any]:
-        return engine.run_program(*engine.parse_program("\n".join(program)))
-
     cases = {f"fired{n}": pair for n, pair in enumerate(_possible(graph, rules))}
-    run(translate.prelude(), *(translate.rule(case, name) for name, (_, case) in cases.items()), translate.terms(graph))
-    constructors = {op.title() for op in translate.CONSTRUCTORS}
+    program = [translate.prelude(), *(translate.rule(case, name) for name, (_, case) in cases.items())]
+    program.append(translate.terms(graph))
+    engine = _Engine(program)
     deadline = time.monotonic() + limits.seconds
-    for step in range(1, limits.steps + 1):
-        _, applied, counted = run(f"(run analyses {ANALYSIS_STEPS}) (run rules 1) (print-size)")
-        size = sum(count for name, count in counted.sizes if name in constructors)
-        if not applied.report.updated:
-            reason = "saturated"
-        elif size > limits.nodes:
-            reason = f"stopped at the limit of {limits.nodes} nodes"
-        elif time.monotonic() > deadline:
-            reason = f"stopped at the limit of {limits.seconds} s"
-        elif step == limits.steps:
-            reason = f"stopped at the limit of {limits.steps} steps"
-        else:
-            continue
-        run(f"(run analyses {ANALYSIS_STEPS})")
-        return _Reader(engine).egraph(graph, cases, f"rewriting {reason}, with {size} nodes after {step} steps")
-    raise InternalError("saturation needs at least one step")
+    steps, limit = 0, None
+    while not limit and engine.step():
+        nodes, matches = engine.rows(translate.TABLES), engine.rows(cases)
+        if nodes > limits.nodes or matches > limits.matches:
+            limit = f"{limits.nodes} nodes" if nodes > limits.nodes else f"{limits.matches} matches"
+            # One step can multiply the size, and all that follows pays for it. Going back is cheaper.
+            engine = _Engine(program)
+            for _ in range(steps):
+                engine.step()
+            break
+        steps += 1
+        if steps >= limits.steps or time.monotonic() > deadline:
+            limit = f"{limits.steps} steps" if steps >= limits.steps else f"{limits.seconds} s"
+    reason = f"stopped at the limit of {limit}" if limit else "saturated"
+    stopped = f"rewriting {reason}, with {engine.rows(translate.TABLES)} nodes after {steps} steps"
+    return _Reader(engine.egraph).egraph(graph, cases, stopped)
+
+
+class _Engine:
+    """egglog, with the analyses kept up to date."""
+
+    def __init__(self, program: Sequence[str]) -> None:
+        from egglog import bindings  # this takes a tenth of a second, and many programs never need it
+
+        self.egraph = bindings.EGraph()
+        self._run(*program)
+
+    def _run(self, *commands: str) -> list[Any]:
+        text = "\n".join([*commands, f"(run analyses {ANALYSIS_STEPS}) (print-size)"])
+        outputs: list[Any] = self.egraph.run_program(*self.egraph.parse_program(text))
+        self._sizes: dict[str, int] = dict(outputs[-1].sizes)
+        return outputs
+
+    def step(self) -> bool:
+        """Apply every match of every rule once, and say whether that changed anything."""
+        return bool(self._run("(run rules 1)")[0].report.updated)
+
+    def rows(self, tables: Iterable[str]) -> int:
+        return sum(self._sizes[table] for table in tables)
 
 
 def _possible(graph: Graph, rules: Sequence[Rule]) -> list[tuple[Rule, Rewrite]]:

@@ -16,6 +16,7 @@ CONSTRUCTORS: dict[str, tuple[tuple[str, ...], int]] = {
     **{op: (("i64",), arity) for op, arity in OTHER.items()},
     **dict.fromkeys(REDUCTIONS, (("i64", "i64"), 1)),
 }
+TABLES = [op.title() for op in CONSTRUCTORS]
 _FLOAT32 = torch.finfo(torch.float32)
 _TYPE = Trait.SINGLE | Trait.DOUBLE
 _FITS = Trait.FITS_HALF | Trait.SIDES_FIT_HALF
@@ -34,7 +35,8 @@ def _inherits(op: str, operands: str, of_all: Trait) -> str:
     labels, traits = "", f"(| (& {common} {of_all:d}) (| {of_any}))"
     if op in REDUCTIONS:
         labels, free, traits = "j o", f"(& {free} (not-i64 j))", f"(| {traits} {Trait.REDUCED:d})"
-    return f"((= e ({op.title()} {labels} {' '.join(operands)})) {query}) ((set (free e) {free}) (set (traits e) {traits}))"
+    node = f"({op.title()} {labels} {' '.join(operands)})"
+    return f"((= e {node}) {query}) ((set (free e) {free}) (set (traits e) {traits}))"
 
 
 def _number_traits() -> list[str]:

@@ -14,7 +14,6 @@ from nautilus.rewrites.patterns import (
     call,
     distinct,
     either_order,
-    free_of,
     has,
     in_range,
     over,
@@ -55,28 +54,28 @@ def scale_last(x: Term, y: Term, k: Number) -> Iterator[Rewrite]:
 
 
 @rule()
-def scale_past_select(p: Mask, x: Term, c: Term, k: Number, fill: Number) -> Iterator[Rewrite]:
-    """where(p, x·c, f) = where(p, x, f/c)·c for a positive c."""
+def scale_past_select(p: Mask, x: Term, k: Number, fill: Number) -> Iterator[Rewrite]:
+    """where(p, x·k, f) = where(p, x, f/k)·k for a positive constant k."""
     for infinity in (-math.inf, math.inf):
-        yield rewrite(where(p, x * c, infinity), to=where(p, x, infinity) * c, when=[has(c, Trait.POSITIVE)])
-    yield rewrite(where(p, x * c, 0), to=where(p, x, 0) * c, floats=[has(c, Trait.POSITIVE)])
+        yield rewrite(where(p, x * k, infinity), to=where(p, x, infinity) * k, when=[has(k, Trait.POSITIVE)])
+    yield rewrite(where(p, x * k, 0), to=where(p, x, 0) * k, floats=[has(k, Trait.POSITIVE)])
     floats = [has(k, Trait.POSITIVE), in_range(fill), in_range(fill / k)]
     yield rewrite(where(p, x * k, fill), to=where(p, x, fill / k) * k, floats=floats)
 
 
 @rule()
-def scale_past_extreme(j: Axis, x: Term, c: Term) -> Iterator[Rewrite]:
-    """maxⱼ(xⱼ·c) = (maxⱼ xⱼ)·c for a positive c. Likewise the minimum, and neither changes its place."""
-    conditions = [free_of(c, j), has(c, Trait.POSITIVE)]
+def scale_past_extreme(j: Axis, x: Term, k: Number) -> Iterator[Rewrite]:
+    """maxⱼ(xⱼ·k) = (maxⱼ xⱼ)·k for a positive constant k. Likewise the minimum, and neither changes its place."""
+    conditions = [has(k, Trait.POSITIVE)]
     for op in ("max", "min"):
-        yield rewrite(over(op, j, x * c), to=over(op, j, x) * c, when=conditions)
-        yield rewrite(over(f"arg{op}", j, x * c), to=over(f"arg{op}", j, x), when=conditions)
+        yield rewrite(over(op, j, x * k), to=over(op, j, x) * k, when=conditions)
+        yield rewrite(over(f"arg{op}", j, x * k), to=over(f"arg{op}", j, x), when=conditions)
 
 
 @rule()
-def scale_past_difference(x: Term, y: Term, c: Term) -> Iterator[Rewrite]:
-    """x·c − y·c = (x − y)·c, where y is a statistic such as the largest x."""
-    yield rewrite(x * c - y * c, to=(x - y) * c, floats=[has(c, Trait.POSITIVE), has(y, Trait.REDUCED)])
+def scale_past_difference(x: Term, y: Term, k: Number) -> Iterator[Rewrite]:
+    """x·k − y·k = (x − y)·k, where y is a statistic such as the largest x."""
+    yield rewrite(x * k - y * k, to=(x - y) * k, floats=[has(k, Trait.POSITIVE), has(y, Trait.REDUCED)])
 
 
 @rule()

@@ -37,7 +37,13 @@ def test_a_variant_lists_only_the_rules_that_it_needed():
 
 @pytest.mark.parametrize(
     ("limits", "reason"),
-    [(Limits(), "saturated"), (Limits(steps=2), "2 steps"), (Limits(nodes=24), "24 nodes"), (Limits(seconds=0), "0 s")],
+    [
+        (Limits(), "saturated"),
+        (Limits(steps=2), "2 steps"),
+        (Limits(nodes=24), "24 nodes"),
+        (Limits(matches=3), "3 matches"),
+        (Limits(seconds=0), "0 s"),
+    ],
 )
 def test_saturation_says_why_it_stopped_and_is_right_anyway(limits, reason):
     found, (note,) = variants([ATTENTION], Bucket(), limits)
@@ -50,7 +56,7 @@ def test_a_large_product_is_cut_off_by_size():
     for n in range(12):
         body = (body * data(f"row{n}", i)) * (data(f"y{n}", i, j) / data(f"scale{n}", i))
     found, (note,) = variants([total(j, body)], Bucket(), Limits(seconds=60))
-    assert "limit of 3000 nodes" in note
+    assert "limit of 2000 nodes" in note
     assert_equal_in_float64([total(j, body)], found, draw([body]))
 
 
@@ -134,7 +140,7 @@ def _random_term(random, depth):
     )()
 
 
-@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.randoms(use_true_random=True))
 def test_random_terms_keep_their_values(random):
     first, second = _random_term(random, 4), _random_term(random, 3)

@@ -91,6 +91,11 @@ def test_a_select_on_the_row_leaves():
     assert_same_values(term)
 
 
+def test_a_rounding_under_a_select_does_not_hold_the_normaliser_back():
+    weights = cast(cast(where(data("blind", i, dtype=torch.bool), 0, softmax(dot())), BF16), F32)
+    assert not waiting(best(attend(weights, BF16)))
+
+
 def test_factors_that_prevent_overflow_stay():
     y = data("y", i, j)
     unit, other = (t / reduce("max", j, apply("abs", t)) for t in (x, y))
