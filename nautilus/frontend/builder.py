@@ -18,6 +18,10 @@ from nautilus.ir.ops import arithmetic_type
 from nautilus.ir.sizes import Size
 
 
+class EagerRejects(Unsupported):
+    """The call is wrong in a way that fake tensors miss. It stays a call, so that it raises what eager raises."""
+
+
 class Builder:
     """`offsets` has the storage offset that eager gives each tensor that is laid out as in eager.
 

@@ -11,6 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
+from torch._subclasses.fake_tensor import FakeTensor
 
 from nautilus.frontend.composites import prepare
 from nautilus.frontend.decompositions import decompositions
@@ -97,7 +98,7 @@ def _guard_changed_inputs(inputs: Sequence[fx.Node], graph: fx.GraphModule) -> N
     tensors = [
         node
         for node in inputs
-        if isinstance(fake_of(node), torch.Tensor)
+        if isinstance(fake_of(node), FakeTensor)
         and fake_of(node).layout == torch.strided
         and source_of(node) is not None
         and not holds_float(node)

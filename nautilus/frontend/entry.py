@@ -15,8 +15,13 @@ _entries = count()
 
 
 def through_dynamo(
-    function: Callable[..., Any], backend: Callable[..., Any], dynamic: bool | None, strict: bool
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    dynamic: bool | None,
+    strict: bool,
+    falls_back: bool = True,
 ) -> Callable[..., Any]:
+    """If it `falls_back` and is not `strict`, a call that cannot be captured runs in PyTorch with a warning."""
     compiled = torch.compile(_own_frame(function), backend=backend, dynamic=dynamic, fullgraph=strict)
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -34,9 +39,9 @@ def through_dynamo(
         # If the call itself is at fault, eager raises what the user would have seen without us.
         result = function(*args, **kwargs)
         summary = str(failure).strip().partition("\n")[0]
-        if strict:
+        if strict or not falls_back:
             kind = NautilusError if isinstance(failure, exc.TorchDynamoException) else InternalError
-            raise kind(f"the call cannot be captured as one graph, and strict=True: {summary}") from failure
+            raise kind(f"the call cannot be captured{' as one graph' if strict else ''}: {summary}") from failure
         warnings.warn(f"Nautilus could not capture the call, which ran in PyTorch: {summary}", stacklevel=2)
         return result
 

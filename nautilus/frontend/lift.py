@@ -12,7 +12,7 @@ from torch import fx
 from torch.utils._pytree import tree_leaves, tree_map
 
 from nautilus.errors import InternalError, Unsupported
-from nautilus.frontend.builder import Builder, Operation, own_name
+from nautilus.frontend.builder import Builder, EagerRejects, Operation, own_name
 from nautilus.frontend.composites import note_of
 from nautilus.frontend.decompositions import is_decomposed
 from nautilus.frontend.inplace import in_place, without_dead_steps
@@ -39,7 +39,7 @@ from nautilus.ir.expr import Expr, Tensor
 from nautilus.ir.sizes import Bucket
 
 aten = torch.ops.aten
-_LARGEST_INLINED_CONSTANT = 8
+_LARGEST_INLINED_CONSTANT = 16
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -118,6 +118,8 @@ class _Lifter:
         elif node.target is not aten._assert_tensor_metadata.default:
             try:
                 self.values[node] = self._lifted(node)
+            except EagerRejects:
+                self._call(node, None)
             except Unsupported as refusal:
                 self._call(node, reason_to_call(node, str(refusal)))
 

@@ -1,13 +1,17 @@
 """Lifting a call without running it."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.convert_frame import register_bytecode_hook
+from torch._dynamo.utils import counters
 from torch.utils._pytree import tree_leaves, tree_map
 
 from nautilus.frontend.capture import (
@@ -83,19 +87,25 @@ def trace(
     kwargs: Mapping[str, Any] | None = None,
     strict: bool = False,
 ) -> Traced:
-    """Lift `function(*args, **kwargs)`. Meta tensors will do, and no tensor or random state is changed.
+    """Lift a call. Meta tensors will do. No captured operator changes a tensor or random state.
 
     Sizes are symbolic if `dynamic`, or where `torch._dynamo.mark_dynamic` says so. `strict` refuses a graph break.
     """
     callee, kwargs = Callee.of(function), kwargs or {}
     tracer = _Tracer(callee, Traced(callee.name, tuple(map(callee.parameter, range(len(args))))), {*kwargs})
     training = any(getattr(leaf, "requires_grad", False) for leaf in tree_leaves((args, kwargs)))
+    obstacles = _obstacles()
     with (
+        _leaving_no_compilations(),
         torch.set_grad_enabled(training and torch.is_grad_enabled()),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         _gradients_on_meta() if training else nullcontext(),
     ):
-        result = through_dynamo(function, tracer.backend, bool(dynamic), strict)(*args, **kwargs)
+        result = through_dynamo(function, tracer.backend, bool(dynamic), strict, falls_back=False)(*args, **kwargs)
+    if not tracer.traced.breaks:  # a break that comes before any operator ends no graph
+        tracer.traced.breaks += [GraphBreak(text.strip().partition("\n")[0], "") for text in _obstacles() - obstacles][
+            :1
+        ]
     given = {id(arg): name for name, arg in (*zip(tracer.traced.parameters, args, strict=True), *kwargs.items())}
 
     def leaf(value: Any) -> Any:
@@ -105,6 +115,11 @@ def trace(
 
     tracer.traced.result = tree_map(leaf, result)
     return tracer.traced
+
+
+def _obstacles() -> Counter[str]:
+    """What Dynamo has failed to follow in this process."""
+    return counters["graph_break"] + counters["unimplemented"]
 
 
 @dataclass
@@ -155,6 +170,18 @@ class _Tracer:
         root = re.split(r"\W", text)[0]
         known = root in self.traced.parameters or root in self.keywords or (root == "self" and "__" not in text)
         return text if known else None
+
+
+@contextmanager
+def _leaving_no_compilations() -> Iterator[None]:
+    """What was compiled only to be traced must not count towards Dynamo's limit for the user's functions."""
+    frames: list[CodeType] = []
+    try:
+        with register_bytecode_hook(lambda code, _: frames.append(code)):
+            yield
+    finally:
+        for code in frames:
+            torch._C._dynamo.eval_frame.reset_code(code)
 
 
 @contextmanager

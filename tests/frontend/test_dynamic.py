@@ -31,7 +31,7 @@ def test_one_program_serves_other_sizes(name):
     function = SHAPED[name]
     lifted = assert_lifts(function, torch.randn(3, 13, 6, requires_grad=name == "attention"), dynamic=True)
     built = len(lifted.programs)
-    x = torch.randn(4, 15, 7, requires_grad=name == "attention")
+    x = torch.randn(4, 15, 8, requires_grad=name == "attention")
     torch.testing.assert_close(lifted(x), function(x))
     assert len(lifted.programs) == built
     tensors = [tensor for step in lifted.programs[0].steps for tensor in step.writes]
@@ -56,7 +56,7 @@ def test_an_integer_argument_may_be_negative():
 
 def test_a_changing_float_is_an_argument():
     Evaluated(lambda x, limit: x.clamp(max=limit), dynamic=True)(torch.ones(3), 0.5)  # here it has to be a constant
-    lifted = Evaluated(lambda x, factor: x * (factor / 2))
+    lifted = Evaluated(lambda x, factor: x * factor / 2)
     for factor in (0.5, 1.5, 2.5, 3.5):
         assert lifted(torch.ones(3), factor).tolist() == [factor / 2] * 3
     assert len(lifted.programs) == 2 and not lifted.calls

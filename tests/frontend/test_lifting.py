@@ -132,6 +132,20 @@ def test_tracing_changes_nothing():
     assert x.tolist() == [1, 1, 1] and torch.equal(state, torch.get_rng_state())
 
 
+def test_a_break_before_any_operator_is_reported_however_often_it_is_traced():
+    def chatty(x):
+        print(end="")
+        return x * 2
+
+    for _ in range(torch._dynamo.config.recompile_limit + 1):
+        traced = trace(chatty, (meta(3),))
+        assert (len(traced.programs), len(traced.breaks)) == (1, 1)
+
+
+def test_rms_norm_has_eagers_default_epsilon():
+    assert_lifts(lambda x: F.rms_norm(x, [8]), (torch.randn(3, 8) / 1000).bfloat16())
+
+
 VIEWS = {
     "reshape across a transpose": lambda x: x.transpose(0, 2).reshape(8, 15) + 1,
     "steps and negative bounds": lambda x: x[-3:, 1::2, :-1].flip(1) * x[-1, 0, 2],
@@ -267,11 +281,11 @@ def test_constants_custom_operators_and_control_flow_pass_through():
         x.add_(1)
 
     def function(x):
-        y = x * torch.tensor([1.0, 2.0, 3.0]) + torch.tensor([float(n) for n in range(12)]).view(4, 3)
+        y = x * torch.tensor([1.0, 2.0, 3.0]) + torch.tensor([float(n) for n in range(21)]).view(7, 3)
         bump(y)
         return torch.cond(y.sum() > 0, lambda y: y.sin(), lambda y: y.cos(), (y,))
 
-    x = torch.randn(4, 3)
+    x = torch.randn(7, 3)
     torch.testing.assert_close(Evaluated(function)(x), function(x))
 
 

@@ -77,6 +77,18 @@ def test_reads_see_the_values_that_eager_sees(function):
     assert_lifts(function, torch.randn(4, 3), torch.randn(4, 3))
 
 
+def test_a_result_aliases_an_input_only_if_it_does_in_eager():
+    def function(x, y):
+        changed = x.index_put((torch.tensor([1]),), y[0])
+        x.copy_(changed)
+        y[0] = 1
+        return changed, y[1:]
+
+    x, y = torch.randn(4, 3), torch.randn(4, 3)
+    changed, tail = Evaluated(function)(x, y)
+    assert changed.data_ptr() != x.data_ptr() and tail.data_ptr() == y[1:].data_ptr()
+
+
 def test_batch_norm_updates_its_statistics_once():
     def normalise(x, gain, mean, variance):
         return torch.nn.functional.batch_norm(x, mean, variance, gain, training=True)

@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 
-from nautilus.errors import Unsupported
-from nautilus.frontend.builder import Operation
+from nautilus.frontend.builder import EagerRejects, Operation
 from nautilus.frontend.rules.pointwise import scaled
 from nautilus.frontend.rules.reductions import narrow_type
 from nautilus.frontend.values import Body, Index, Value, element, reindex
@@ -18,7 +17,7 @@ aten = torch.ops.aten
 
 def _product(op: Operation, left: Value, right: Value) -> Body:
     if left.dtype != right.dtype:
-        raise Unsupported("its operands differ in type")
+        raise EagerRejects
 
     def body(i: Index) -> Expr:
         k = fresh_axis(left.shape[-1])
@@ -46,7 +45,7 @@ def _batched(op: Operation, left: Value, right: Value, *_: Any) -> Value:
 
 def _with_addend(op: Operation, addend: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:
     if addend.dtype != left.dtype:
-        raise Unsupported("its operands differ in type")
+        raise EagerRejects
     product = _product(op, left, right)
     if beta == 0:  # eager then ignores the addend, NaN and all
         return op.result(lambda i: scaled(product(i), alpha))
