@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from nautilus.ir.build import FALSE, Rewriter, apply, cast, const, joined, substitute, where
-from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, in_order, is_const, walk
+from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, in_order, is_const, is_map, walk
 from nautilus.ir.graph import Fold, Graph, Role
 from nautilus.ir.ops import REDUCERS, identity
 from nautilus.ir.sizes import Bucket, Size, power_of_two_above
@@ -122,6 +122,8 @@ class _Builder:
         return self.opened[node]
 
     def _reduction(self, node: Expr) -> Expr | None:
+        if is_map(node, "div") and (ratio := self._cancelled(*node.args)):
+            return self.tiles(ratio)
         if not isinstance(node, Reduce):
             return None
         if node in self.finished:
@@ -135,6 +137,13 @@ class _Builder:
         for part in more:
             total = accumulated(node.op, total, part)
         return total
+
+    def _cancelled(self, above: Expr, below: Expr) -> Expr | None:
+        """A ratio of two sums needs no power of two that finishes both. Where that is infinite, both sums are 0."""
+        top, bottom = (self.finished.get(side) if isinstance(side, Reduce) else None for side in (above, below))
+        if not (top and bottom and is_map(top, "mul") and is_map(bottom, "mul")):
+            return None
+        return top.args[1] / bottom.args[1] if top.args[0] is bottom.args[0] and is_map(top.args[0], "exp2") else None
 
     def _masked(self, node: Expr) -> Expr:
         return node.with_args((node.offset, node.mask & self.inside(node))) if isinstance(node, Fetch) else node

@@ -205,6 +205,10 @@ class Model:
         """How much of the shorter of products and arithmetic runs during the longer."""
         return np.where(warps >= 8, 0.35, 0)
 
+    def between_blocks_us(self) -> Array:
+        """How long a processor idles when its only block ends."""
+        return self.start_us()
+
     def blocks_each(self) -> Array:
         return np.ceil(self.blocks / self.target.processors)
 
@@ -233,6 +237,8 @@ class Model:
         for tensor, own in by_tensor.items():
             once = self.size(tensor.span) * tensor.dtype.itemsize
             passes = len({self.loops(offset.free) for t, offset in accesses if t is tensor})
+            if self.family.uneven:  # in order of length, neighbouring blocks no longer read the same
+                passes += self.knobs["longest_first"] * (once > self.target.cache_bytes) * 8
             missed = np.clip(live / self.target.cache_bytes - 0.5, 0, 1) * (passes - 1)
             device = device + np.minimum(own * self.blocks, once * (1 + missed))
         rate = min(self.target.cache_bytes_per_us / self.target.processors, PROCESSOR_BYTES * self.target.cycles_per_us)
@@ -261,7 +267,7 @@ class Model:
         # Few warps cannot fill a processor, nor hide one's arithmetic behind another's products.
         arithmetic = arithmetic * np.maximum(6 / warps, 1)
         busy = np.maximum(matrix, arithmetic) + np.minimum(matrix, arithmetic) * (1 - self.hidden_share(warps))
-        busy = _softly_larger(busy, cache)
+        busy = _softly_larger(busy, cache) + self.between_blocks_us() * (resident == 1) * (each > 1)
         waves = np.maximum(self.blocks / (target.processors * resident), 1)
         # The last blocks leave memory idle, and threads that hold many registers overlap their loads badly.
         device = device * (

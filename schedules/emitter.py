@@ -157,12 +157,12 @@ def _hint(node: Expr) -> str:
 
 def tidied(body: list[Statement]) -> tuple[Statement, ...]:
     """Without the values that nothing reads, and with those that are read once written where they are read."""
-    result = tuple(body)
-    while True:
-        reads = _reads(result)
-        if all(not isinstance(s, Assign) or reads[s.var] for s in statements(result)):
-            break
-        result = _filtered(result, lambda s, reads=reads: not isinstance(s, Assign) or reads[s.var] > 0)  # type: ignore[misc]
+    every = list(statements(tuple(body)))
+    live = set(walk(*(expr for s in every if not isinstance(s, Assign) for expr in expressions(s))))
+    while fed := set(walk(*(s.value for s in every if isinstance(s, Assign) and s.var in live))) - live:
+        live |= fed
+    result = _filtered(tuple(body), lambda s: not isinstance(s, Assign) or s.var in live)
+    reads = _reads(result)
     writes = Counter(s.var for s in statements(result) if isinstance(s, Assign))
     return _inlined(result, {var for var, count in writes.items() if count == 1 and reads[var] == 1})
 
@@ -243,7 +243,3 @@ def contracted(node: Expr) -> Expr:
 
 def _is_reduced(expr: Expr) -> bool:
     return any(isinstance(node, Var | Collapse) for node in walk(expr))
-
-
-def contractor() -> Rewriter:
-    return Rewriter(after=contracted)

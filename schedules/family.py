@@ -51,6 +51,12 @@ class Family:
         return {fold: visibility(self.graph, fold) for fold in self.graph.live_folds}
 
     @cached_property
+    def uneven(self) -> set[Axis]:
+        """The tiled axes along which loops grow longer."""
+        limits = [seen.visible.last for seen in self.visibility.values() if seen.visible.first is None]
+        return {axis for limit in limits if limit for axis in limit.free if self.graph.roles[axis] == Role.TILED}
+
+    @cached_property
     def peelable(self) -> list[Fold]:
         """The folds whose masks cost arithmetic beside a product, where a mask on a load would cost none."""
 
@@ -125,6 +131,8 @@ class Family:
             found["peel"] = [1, 0]
         if any(seen.needed is not TRUE for seen in self.visibility.values()):
             found["skip"] = [0, 1]
+        if self.uneven:
+            found["longest_first"] = [1, 0]
         if self.split:
             most = self.bucket.typical(self.split.axis.size) // SMALLEST_MATRIX
             found[SPLIT] = [n for n in (2, 3, 4, 8, 16, 32, 64, 128, 256, 1024) if n <= max(most, 2)]

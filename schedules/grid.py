@@ -26,7 +26,13 @@ def block_starts(
     def slowness(axis: Axis) -> tuple[object, ...]:
         sharing = (fetch for fetch in fetches if axis not in fetch.free)
         shared = sum(size(_reach(fetch, graph, tiles)) * fetch.dtype.itemsize for fetch in sharing)
-        return counts[axis] == 1, axis not in paired, -shared, size(strides.get(axis, 0))
+        return (
+            counts[axis] == 1,
+            bool(knobs.get("longest_first")) and axis in family.uneven,
+            axis not in paired,
+            -shared,
+            size(strides.get(axis, 0)),
+        )
 
     fastest_first = sorted(axes, key=slowness)
     numbers: dict[Axis, Expr] = {}
@@ -41,12 +47,11 @@ def block_starts(
     for axis in fastest_first[len(numbers) :]:
         numbers[axis] = const(0) if counts[axis] == 1 else rest % counts[axis]
         rest //= counts[axis]
-    limits = [seen.visible.last for seen in family.visibility.values()]
     for axis in graph.axes(Role.TILED):
         last, number = counts[axis] - 1, numbers[axis]
         if knobs.get("run", 0) > 1 and axis in paired:  # a long loop and a short one make a pair
             numbers[axis] = apply("where", apply("eq", number % 2, 0), last - number // 2, number // 2)
-        elif any(limit and axis in limit.free for limit in limits):  # the longest loops start first
+        elif axis in family.uneven:  # the longest loops start first
             numbers[axis] = last - number
     return product(counts.values()), {axis: numbers[axis] * tiles[axis] for axis in axes}
 

@@ -58,7 +58,10 @@ class Specialised(Family):
         ]
         found["warps"] = [4, 8]
         found["stages"] = [2, 3, 4, 6, 8] if len(found["stages"]) > 1 else [2]
-        found["run"] = [2, 1, 0] if self.uneven else [1, 0]
+        one_sided = any(
+            (seen.visible.first is None) != (seen.visible.last is None) for seen in self.visibility.values()
+        )
+        found["run"] = [2, 1, 0] if one_sided else [1, 0]
         found["turns"] = [1, 0]
         found["peel"] = [1]
         if not any(seen.visible.bounded for seen in self.visibility.values()):
@@ -68,11 +71,6 @@ class Specialised(Family):
         if any(state.slack for fold in self.graph.live_folds for state in fold.states):
             found["lazy"] = [1, 0]
         return found
-
-    @cached_property
-    def uneven(self) -> bool:
-        """Whether some rows have much longer loops than others."""
-        return any((seen.visible.first is None) != (seen.visible.last is None) for seen in self.visibility.values())
 
     @cached_property
     def late_sums(self) -> list[Dot]:
@@ -87,6 +85,7 @@ class SpecialisedModel(Model):
         self.groups, self.cluster = knobs["warps"] // 4, knobs.get("cluster", 1)
         self.staged = {side for side in self.operands if isinstance(side, Fetch)}
         pairs_up = (self.steps[family.row] % 2 == 0) & (knobs["run"] < 2) & (self.groups == 2)
+        self.invalid = self.invalid | ((knobs["run"] > 1) & (knobs.get("longest_first", 0) == 1))
         self.invalid = self.invalid | (self.tiles[family.row] < GROUP_ROWS * self.groups)
         self.invalid = self.invalid | ((self.cluster > 1) & ~pairs_up) | ((knobs["turns"] == 1) & (self.groups == 1))
 
@@ -129,7 +128,7 @@ class SpecialisedModel(Model):
 
     def hidden_share(self, warps: Array) -> Array:
         turns, overlap = self.knobs["turns"], self.knobs.get("overlap", 0)
-        return np.where(warps >= 8, 0.6 + 0.12 * turns + 0.12 * overlap, 0.5 * overlap) + 0.08 * self.knobs.get(
+        return np.where(warps >= 8, 0.4 + 0.02 * turns + 0.42 * overlap, 0.5 * overlap) + 0.04 * self.knobs.get(
             "lazy", 0
         )
 
@@ -137,7 +136,14 @@ class SpecialisedModel(Model):
         """A block that persists has its next tiles loading while it finishes this one."""
         return np.where(self.knobs["run"] > 0, 0.3, super().start_us())
 
+    def between_blocks_us(self) -> Array:
+        return np.where(self.knobs["run"] > 0, 0.4, 1.8) + 0.5 * (self.cluster > 1)
+
     def blocks_each(self) -> Array:
         run = np.maximum(self.knobs["run"], 1)
         each = np.ceil(self.blocks / run / self.target.processors) * run
-        return each * np.where(self.knobs["run"] == 1, 1.1, 1) if self.specialised.uneven else each
+        if not self.family.uneven:
+            return each
+        sorted_first = self.knobs["longest_first"] == 1
+        evenly = np.maximum(self.blocks / self.target.processors, 1) * 1.01
+        return np.where(sorted_first, evenly, each * np.where(self.knobs["run"] == 1, 1.1, 1))

@@ -41,10 +41,10 @@ class _Arranger:
             if isinstance(copy, Assign) and isinstance(copy.value, Var) and self.readers[copy.value] == 1:
                 made = (n for n, s in enumerate(result) if isinstance(s, Assign) and s.var is copy.value)
                 first, last = next(made, None), result.index(copy)
-                if first is not None and (dot := product_of(result[first])):
-                    if not any(copy.var in read_by(between) for between in result[first + 1 : last]):
-                        result[first] = Assign(copy.var, dot)
-                        del result[last]
+                dot = None if first is None else product_of(result[first])
+                if dot and first is not None and not any(copy.var in read_by(s) for s in result[first + 1 : last]):
+                    result[first] = Assign(copy.var, dot)
+                    del result[last]
         return result
 
     def _flattened(self, statement: Statement) -> Iterator[Statement]:

@@ -30,9 +30,7 @@ from nautilus.ir.tile import BLOCK, Kernel
 from nautilus.source import digest
 
 _SUPPORT = Support((Path(__file__).with_name("launch_support.py"),))
-_OWN_NAMES = (
-    "r c m n k s x at to bar base blocks block group lane chain pairs stores staging changes behind my_row my_column"
-)
+_OWN_NAMES = "r c m n k s x at to bar base blocks block turn group lane chain pairs stores staging changes behind my_row my_column"
 PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
 
 
@@ -94,22 +92,28 @@ def _set_up(out: Writer, layout: Layout) -> None:
     out.line(f"const u32 base = (shared_start() + {ALIGNMENT - 1}) / {ALIGNMENT} * {ALIGNMENT};")
     barriers = layout.barriers_offset
     for ring in layout.distinct_rings:
-        kind = f"Ring<{ring.slots}, {ring.slot_bytes}, {ring.blocks}>"
+        kind = f"Ring<{ring.slots}, {ring.slot_bytes}, {ring.blocks}, {ring.team}>"
         out.line(f"{kind} {ring.name}{{base + {ring.offset}, base + {barriers}}};")
         barriers += 16 * ring.slots
     with out.braces("if (threadIdx.x == 0)"):
         out.line(
             *(f"prefetch_map({name});" for p, name in out.signature.parameters.items() if isinstance(p, Descriptor))
         )
-        out.line(*(f"{ring.name}.init({layout.groups});" for ring in layout.distinct_rings), "publish_shared();")
+        out.line(
+            *(f"{ring.name}.init({layout.groups * GROUP_THREADS});" for ring in layout.distinct_rings),
+            "publish_shared();",
+        )
     out.line("cluster_sync();" if layout.cluster > 1 else "__syncthreads();", "follow_previous_kernel();")
     out.line(f"const int group = __shfl_sync(~0u, threadIdx.x / {GROUP_THREADS}, 0), lane = threadIdx.x % 32;")
 
 
 def _roles(out: Writer, layout: Layout, producer: Producer, consumer: Consumer) -> None:
     run = max(layout.knobs.get("run", 0), 1)
-    onward = "gridDim.x" if run == 1 else f"block % {run} == {run - 1} ? (gridDim.x - 1) * {run} + 1 : 1"
-    blocks = f'_Pragma("unroll 1") for (int block = blockIdx.x * {run}; block < blocks; block += {onward})'
+    # Rounds go to and fro over the processors, so that work in order of length is shared evenly.
+    place = f"turn / {run} * gridDim.x + (turn / {run} % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x)"
+    blocks = (
+        f'_Pragma("unroll 1") for (int turn = 0, block; (block = ({place}) * {run} + turn % {run}) < blocks; ++turn)'
+    )
     specialised = layout.groups > 1
     leave = ["cluster_sync();  // the other block may still signal this one"] * (layout.cluster > 1)
     with out.braces(f"if (group == {layout.groups})"):

@@ -113,7 +113,8 @@ class _CudaKernel:
             raise ValueError(f"{self.name} needs tensors on a CUDA device, not on {device}")
         if device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
-                return self(device, blocks, *args)
+                self(device, blocks, *args)
+            return
         _enter_context(device.index)
         function, resident = self.loaded.get(device.index) or self._load(device.index)
         values: list[Any] = [ctypes.c_int(blocks)]

@@ -62,6 +62,7 @@ class Ring:
     staged: Staged
     slots: int
     blocks: int
+    team: int
     name: str = ""
     offset: int = 0
 
@@ -99,7 +100,7 @@ class Layout:
         if len(columns) > 1 or any(self.kernel.tiles[axis] < 8 for axis in columns):
             raise Unsupported(f"a tile over {' and '.join(axis.name for axis in columns)} has no layout in registers")
         rows = {"r": 2 * self.row_blocks} if self.row in span else {}
-        return rows | {"c": self.kernel.tiles[axis] // 4 for axis in columns}
+        return rows | ({"c": self.kernel.tiles[columns[0]] // 4} if columns else {})
 
     @property
     def distinct_rings(self) -> list[Ring]:
@@ -110,6 +111,12 @@ class Layout:
         in_maps = {arg for s in self.every for n in walk(*expressions(s)) if not isinstance(n, Dot) for arg in n.args}
         in_maps |= {s.value for s in self.every if isinstance(s, Assign | Store)}
         looped = {s.var for loop in self.every if isinstance(loop, Loop) for s in loop.body if isinstance(s, Assign)}
+        multiplied_at_once = set[Expr]()  # any other tile is used only in loops, which may be empty
+        for body in (self.kernel.body, *(loop.body for loop in self.every if isinstance(loop, Loop))):
+            own = [s for s in body if isinstance(s, Assign)]
+            multiplied_at_once |= {s.var for s in own} & {
+                side for s in own if isinstance(s.value, Dot) for side in s.value.args
+            }
         shared: dict[Transfer, Ring] = {}
         for statement in self.every:
             if isinstance(statement, Assign) and isinstance(fetch := statement.value, Fetch):
@@ -117,7 +124,8 @@ class Layout:
                 if found and statement.var in operands - in_maps:
                     slots = self.knobs["stages"] if statement.var in looped else 1
                     blocks = self.cluster if self._pair_shares(found) else 1
-                    self.rings[statement.var] = shared.setdefault(found, Ring(self._staged(found), slots, blocks))
+                    team = GROUP_THREADS if statement.var in multiplied_at_once else 32
+                    self.rings[statement.var] = shared.setdefault(found, Ring(self._staged(found), slots, blocks, team))
         if any(dot.args[1] not in self.rings for dot in dots):
             raise Unsupported("the right operand of a product is not a tile that the copy engine can load")
         if self.cluster > 1 and all(ring.blocks == 1 for ring in shared.values()):

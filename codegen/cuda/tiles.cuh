@@ -21,11 +21,12 @@ template <int SPAN, int STRIDE> DEVICE u64 matrix(u32 address) {
 }
 
 // A queue of tiles from the producer to the consumers of BLOCKS blocks. Each thread keeps its own place in it.
-template <int SLOTS, int BYTES, int BLOCKS> struct Ring {
+// One of every TEAM consumer threads speaks for them: a warpgroup moves in step only where it runs a product.
+template <int SLOTS, int BYTES, int BLOCKS, int TEAM> struct Ring {
   u32 tiles, barriers, slot = 0, lap = 0, oldest = 0;
   DEVICE u32 full(u32 n) { return barriers + 8 * n; }
   DEVICE u32 empty(u32 n) { return barriers + 8 * (SLOTS + n); }
-  DEVICE void init(u32 consumers) { EACH(n, SLOTS) barrier_init(full(n), 1), barrier_init(empty(n), consumers * BLOCKS); }
+  DEVICE void init(u32 consumers) { EACH(n, SLOTS) barrier_init(full(n), 1), barrier_init(empty(n), consumers / TEAM * BLOCKS); }
   DEVICE u32 advance() {
     u32 tile = tiles + slot * BYTES;
     if (++slot == SLOTS) slot = 0, lap ^= 1;
@@ -41,7 +42,8 @@ template <int SLOTS, int BYTES, int BLOCKS> struct Ring {
     return advance();
   }
   DEVICE void release() {
-    if (threadIdx.x % 128 < BLOCKS) BLOCKS == 1 ? barrier_arrive(empty(oldest)) : barrier_arrive_at(empty(oldest), threadIdx.x % 128);
+    if (TEAM == 32) __syncwarp();
+    if (threadIdx.x % TEAM < BLOCKS) BLOCKS == 1 ? barrier_arrive(empty(oldest)) : barrier_arrive_at(empty(oldest), threadIdx.x % TEAM);
     if (++oldest == SLOTS) oldest = 0;
   }
 };

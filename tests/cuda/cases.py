@@ -51,7 +51,14 @@ CASES = {
     "global": (suite.attention, _growing_logits, 128, 128, FAST | {"run": 1, "cluster": 2}),
     "global_plain": (suite.attention, _in_half(qkv(1, 2, 2, 70, 150, 32)), 64, 32, PLAIN),
     "causal": (suite.causal_gqa, qkv(1, 2, 1, 300, 300, 128), 128, 128, FAST | {"run": 2}),
-    "causal_tall": (suite.alibi_attention, qkv(1, 2, 2, 300, 300, 16), 256, 64, FAST | {"run": 1}),
+    "causal_tall": (suite.alibi_attention, qkv(1, 2, 2, 300, 300, 16), 256, 64, FAST | {"run": 1, "longest_first": 1}),
+    "empty_parts": (
+        suite.causal_attention,
+        qkv(1, 1, 1, 520, 520, 128),
+        128,
+        128,
+        FAST | {"run": 1, "stages": 3, "split": 4},
+    ),
     "window": (window, qkv(1, 1, 1, 400, 400, 80), 128, 64, FAST | {"run": 1}),
     "sigmoid": (suite.sigmoid_attention, qkv(1, 1, 1, 200, 200, 64), 128, 64, FAST | {"overlap": 0, "run": 2}),
     "two_softmaxes": (
@@ -96,7 +103,7 @@ def scheduled(fn, args, rows, tile, knobs):
         )
         tiles = {name: tile for name in choice.knobs if name[0] in "ij"} | {next(iter(choice.knobs)): rows}
         wanted = {name: value for name, value in knobs.items() if name != "split" or name in choice.knobs}
-        return replace(choice, knobs={**choice.knobs, "cluster": 1, **tiles, **wanted})
+        return replace(choice, knobs={**choice.knobs, "cluster": 1, "longest_first": 0, **tiles, **wanted})
 
     decisions = {s: Decision(s.plans[0], tuple(map(forced, s.plans[0].stages))) for s in spaces_of(pieces)}
     schedule = link(program, pieces, decisions)

@@ -178,16 +178,19 @@ inline const char* launch_(u32 grid, u32 cluster, u32 threads, u32 shared_bytes)
       t.context.uc_stack = {t.stack.data(), 0, t.stack.size()}, t.context.uc_link = &scheduler_;
       makecontext(&t.context, [] { kernel_(), me_->done = true, ++progress_; }, 0);
     }
-    for (bool running = true; running;) {
+    // The first warp of each warpgroup runs as far ahead of the others as it can.
+    for (bool running = true, laggards = false; running;) {
       u64 before = progress_;
       running = false;
-      for (Thread& t : all)
-        if (!t.done) {
-          me_ = &t, threadIdx.x = t.number, blockIdx.x = first + t.rank, running = true;
-          swapcontext(&scheduler_, &t.context);
-          if (failure_) return failure_;
-        }
-      if (running && progress_ == before) return "deadlock";
+      for (Thread& t : all) {
+        running |= !t.done;
+        if (t.done || (t.number % 128 >= 32 && !laggards)) continue;
+        me_ = &t, threadIdx.x = t.number, blockIdx.x = first + t.rank;
+        swapcontext(&scheduler_, &t.context);
+        if (failure_) return failure_;
+      }
+      if (running && laggards && progress_ == before) return "deadlock";
+      laggards = progress_ == before;
     }
   }
   return nullptr;
