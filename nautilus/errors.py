@@ -11,3 +11,7 @@ class InternalError(NautilusError):
 
 class Unsupported(NautilusError):
     """A stage cannot serve this input. The message says why, for the report."""
+
+
+class DeviceLost(InternalError):
+    """A candidate left the GPU in a state that only a new process can recover from."""

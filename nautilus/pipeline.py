@@ -58,6 +58,10 @@ def setting_for(options: Options, target: Target) -> Setting:
     return Setting(target, backend, "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee")
 
 
+def device_of(args: Sequence[Any]) -> torch.device:
+    return next((arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda), torch.device("cuda"))
+
+
 def refuse_fallbacks(program: Program) -> None:
     for fallback in fallbacks_of(program.steps):
         raise NautilusError(f"strict=True, and an operator would fall back to PyTorch: {fallback}")
@@ -78,10 +82,11 @@ def tuned(
 ) -> tuple[Compiled, bool]:
     """Tuned on copies of `args`, and whether the effort was spent in full."""
     with _COMPILING:
-        control = replace(control, began=machine.now())
+        began = machine.now()
+        control = replace(control, began=control.began or began)
         builder = Builder(setting.target, shared_pool())  # its workers start up during the search
         pieces = search(program, setting)
-        log.debug("%s: searched in %.2f s", program.name, machine.now() - (control.began or 0))
+        log.debug("%s: searched in %.2f s", program.name, machine.now() - began)
         tuner = Tuner(pieces, builder, machine, Records(machine.name, setting), EFFORTS[effort], control)
         decisions = tuner.run(program, args)
         return Compiled(program, pieces, decisions, link(program, pieces, decisions)), tuner.complete
@@ -91,7 +96,7 @@ def compile_program(program: Program, options: Options, args: Sequence[Any]) -> 
     """A function that takes arguments like `args` and gives the program's outputs."""
     if options.strict:
         refuse_fallbacks(program)
-    device = next((arg.device for arg in args if isinstance(arg, torch.Tensor) and arg.is_cuda), torch.device("cuda"))
+    device = device_of(args)
     gpu = None if options.interpret else Gpu(device)
     setting = setting_for(options, targets.of_device(device) if gpu else targets.DEFAULT)
     effort = options.effort if gpu and not torch.cuda.is_current_stream_capturing() else "none"

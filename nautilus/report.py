@@ -154,7 +154,7 @@ def _estimate(part: Compiled, space: Space) -> Estimate:
         sum(isinstance(piece, Site) and piece.space is space for piece in part.pieces),
         decision.plan.name,
         tuple(map(label, decision.choices)),
-        sum(stage.floor_us for stage in decision.plan.stages),
+        min(sum(stage.floor_us for stage in plan.stages) for plan in space.plans),
         sum(choice.estimate_us for choice in decision.choices),
         decision.measured_us,
     )

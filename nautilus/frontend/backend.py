@@ -2,16 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._guards import CompileContext, TracingContext
 
 from nautilus.errors import NautilusError
 from nautilus.frontend.capture import capture, graph_break
 from nautilus.frontend.dispatch import Dispatcher, Function
 from nautilus.frontend.entry import recompile_limit_message
+from nautilus.frontend.guards import has_symbolic_negative_zero
 from nautilus.frontend.nodes import device_of
 from nautilus.frontend.sources import Callee
 from nautilus.ir.algebra import Program
@@ -30,8 +33,13 @@ class Backend:
         self.__name__ = "nautilus"
         self._options, self._build, self._callee = options, build, callee
         self._warned_of: set[str] = set()
+        self._until_next_graph = ExitStack()
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        self._until_next_graph.close()
+        if has_symbolic_negative_zero():
+            self._until_next_graph.enter_context(torch._dynamo.config.patch(specialize_float=True))
+            raise TensorifyScalarRestartAnalysis
         if self._options.strict and (broken := graph_break(module)):
             raise NautilusError(f"strict=True, and the function has a {broken}")
         device = device_of(module.graph)

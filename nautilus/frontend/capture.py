@@ -51,14 +51,17 @@ def capture(
 
     prepare(module)
     guard_signs_of_zero()
-    compiled: Callable[..., Any] = aot_autograd(
+    stages = aot_autograd(
         inference_compiler=partial(compiler, "inference"),
         fw_compiler=partial(compiler, "forward"),
         bw_compiler=partial(compiler, "backward"),
         partition_fn=min_cut_rematerialization_partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
-    )(module, examples)
+    )
+    # PyTorch's search for common subexpressions would make one draw of two equal calls to `randn_like`.
+    with torch._functorch.config.patch(cse=False):
+        compiled: Callable[..., Any] = stages(module, examples)
     # Dynamo 2.11 remembers by name which floats had to become constants, and would do the same to other functions'.
     TensorifyState.clear()
     return compiled

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import TracingContext
 
 
@@ -15,6 +16,14 @@ def guard_signs_of_zero() -> None:
     for guard in list(TracingContext.get().guards_context.dynamo_guards):
         if guard.inner_create_fn() in comparisons:
             install_guard(guard.originating_source.make_guard(_same_zeros))
+
+
+def has_symbolic_negative_zero() -> bool:
+    """Whether Dynamo gave a symbol to a float that is -0.0 in this call. Fixing that symbol's value would give 0.0."""
+    graph: Any = InstructionTranslator.current_tx().output
+    scope = {**_get_closure_vars(), "L": graph.local_scope, "G": graph.global_scope}
+    # Dynamo's guards read a source the same way: its name is the expression that finds it.
+    return any(repr(eval(name, scope)) == "-0.0" for name in graph.unspec_variable_map)
 
 
 def _same_zeros(builder: Any, guard: Any) -> None:

@@ -17,7 +17,7 @@ from nautilus.ir.tile import FloatProducts
 from nautilus.tuning.reference import MOST_ELEMENTS, Exact, Rough, sample
 from nautilus.tuning.tensors import Draws, Kind, Poisoned, holds_poison
 
-SLACK_FACTOR = 4.0  # how much further than the rough evaluations a row may lie from the exact one
+SLACK_FACTOR = 2.5  # how much further than the rough evaluations a row may lie from the exact one
 FLIPPED_SHARE = 0.02  # of rows, where rounding may decide a comparison in a way that neither rough evaluation did
 _JUMPS = ("eq", "ne", "lt", "le", "floor", "ceil", "trunc", "round", "floordiv", "truncdiv", "mod", "fmod", "bitcast")
 

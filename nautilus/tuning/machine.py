@@ -1,5 +1,7 @@
 """What the tuner needs of a device and a clock, and the GPU that provides it."""
 
+import random
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -15,6 +17,8 @@ Function: TypeAlias = Callable[..., Any]
 # Runs for about so many microseconds, and at least once, and gives the microseconds of one call.
 Timer: TypeAlias = Callable[[float], float]
 CACHES_OF_INPUTS, MOST_INPUT_SETS, LONGEST_ROTATION_US = 4, 64, 1000
+# The power limiter bites after some tens of milliseconds of heavy work, and then slows whatever runs next.
+RACE_US, HEAVY_US, REST_SECONDS, SHORT_REST_SECONDS = 3000.0, 30.0, 0.03, 0.005
 
 
 class Machine(Protocol):
@@ -34,6 +38,18 @@ class Machine(Protocol):
     def now(self) -> float: ...
 
     def rest(self, seconds: float) -> None: ...
+
+
+def race(machine: Machine, timers: Sequence[Timer], rounds: int) -> list[float]:
+    """The median time of each. They take turns in shuffled order, each after a rest."""
+    slowest = max(timer(0) for timer in timers)
+    times: list[list[float]] = [[] for _ in timers]
+    chance = random.Random(0)
+    for _ in range(rounds if slowest < 10 * RACE_US else 1):
+        for place in chance.sample(range(len(timers)), len(timers)):
+            machine.rest(REST_SECONDS if slowest > HEAVY_US else SHORT_REST_SECONDS)
+            times[place].append(timers[place](RACE_US))
+    return [statistics.median(each) for each in times]
 
 
 class Gpu:

@@ -115,11 +115,10 @@ class Rough(Exact):
     def __init__(self, memory: Memory, unit: float, sign: int) -> None:
         super().__init__(memory, wide=False)
         self._unit, self._sign = unit, sign
-        self._generator = torch.Generator(memory.device).manual_seed(0)
 
     def _moved(self, value: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
-        chance = torch.empty_like(value, memory_format=torch.contiguous_format)
-        chance.uniform_(-1, 1, generator=self._generator)
+        """By one to two times `by`, in a direction hashed from the value, since a kernel computes equal terms alike."""
+        chance = (value.float().view(torch.int32).long() * 0x9E3779B1 >> 16 & 0xFFFF) / 0x8000 - 0.99999
         return value + self._sign * (chance + chance.sign()) * by.nan_to_num(0, 0, 0)
 
     def _map(self, expr: Map, args: list[torch.Tensor]) -> torch.Tensor:

@@ -1,8 +1,6 @@
 """Running candidates: their arguments, their gates, their times."""
 
 import logging
-import random
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,12 +14,10 @@ from nautilus.ir.space import Choice, Decision, Plan, Setting, Space, Stage
 from nautilus.tuning.builds import Barred, Build, Builder, find_choice
 from nautilus.tuning.gate import Gate
 from nautilus.tuning.inputs import arguments, chained, run_in
-from nautilus.tuning.machine import Function, Machine
+from nautilus.tuning.machine import RACE_US, Function, Machine, race
 
 log = logging.getLogger("nautilus.tuning")
-TRIAL_US, RACE_US, HOPELESS = 1000.0, 3000.0, 1.3
-# The power limiter bites after some milliseconds of heavy work, and lets go in some tens of them.
-REST_SECONDS, SHORT_REST_SECONDS, HEAVY_US = 0.03, 0.005, 30.0
+TRIAL_US, HOPELESS = 1000.0, 1.3
 
 
 class Rig:
@@ -98,18 +94,10 @@ class Rig:
             return first if hopeless or first > RACE_US else min(timer(TRIAL_US), timer(TRIAL_US))
 
     def race(self, space: Space, decisions: Sequence[Decision], rounds: int) -> list[float]:
-        """The median time of each. They take turns in shuffled order, each after a rest."""
         floor = sum(stage.floor_us for stage in decisions[0].plan.stages)
         with self.phase("racing"):
             timers = self.machine.timers([self.whole(space, d) for d in decisions], self.region_args[space], floor)
-            slowest = max(timer(0) for timer in timers)
-            times: list[list[float]] = [[] for _ in timers]
-            chance = random.Random(0)
-            for _ in range(rounds if slowest < 10 * RACE_US else 1):
-                for place in chance.sample(range(len(timers)), len(timers)):
-                    self.machine.rest(REST_SECONDS if slowest > HEAVY_US else SHORT_REST_SECONDS)
-                    times[place].append(timers[place](RACE_US))
-        return [statistics.median(each) for each in times]
+            return race(self.machine, timers, rounds)
 
     def release(self) -> None:
         for held in (self.region_args, self._stage_args, self._gates, self._functions):

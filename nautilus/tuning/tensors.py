@@ -16,7 +16,7 @@ HUGE_FACTOR, MASK_FACTOR = 8.0, 1e4
 _POISON = {2: (torch.int16, 0x7FDA), 4: (torch.int32, 0x7FDA5A5A), 8: (torch.int64, 0x7FFA5A5A5A5A5A5A)}
 
 
-def _memory(tensor: Tensor) -> Tensor:
+def memory_of(tensor: Tensor) -> Tensor:
     """The elements from a tensor's first to its last, holes included."""
     span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
@@ -26,7 +26,7 @@ def copies(value: Any, count: int) -> list[Any]:
     """Copies with the strides and the alignment of `value`. What is not a tensor is shared."""
     if not isinstance(value, Tensor):
         return [value] * count
-    memory, step = _memory(value), ALIGNMENT // value.element_size()
+    memory, step = memory_of(value), ALIGNMENT // value.element_size()
     skew = value.storage_offset() % step
     pitch = -(-(skew + len(memory)) // step) * step
     rows = memory.new_empty((count, pitch))
@@ -39,7 +39,7 @@ def copy_of(value: Any) -> Any:
 
 
 def bytes_of(values: Sequence[Any]) -> int:
-    return sum(_memory(value).nbytes for value in values if isinstance(value, Tensor))
+    return sum(memory_of(value).nbytes for value in values if isinstance(value, Tensor))
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Spread:
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Spread":
-        memory = _memory(tensor)
+        memory = memory_of(tensor)
         sample = memory[:: len(memory) // SAMPLE | 1].double().cpu()
         sample = sample[sample.isfinite() & (sample != 0) & (sample.abs() < 1e30)]
         if not len(sample):
@@ -64,7 +64,7 @@ class Spread:
         """A copy with new values. Infinite and enormous elements stay, since they stand for a mask."""
         copy: Tensor = copy_of(tensor)
         limit = torch.finfo(tensor.dtype).max
-        for part in _memory(copy).split(1 << 25):
+        for part in memory_of(copy).split(1 << 25):
             old = part.to(torch.float64 if part.dtype == torch.float64 else torch.float32)
             new = torch.empty_like(old)
             new = new.uniform_(0.01, 1.33, generator=generator) if self.positive else new.normal_(generator=generator)
@@ -104,7 +104,7 @@ class Poisoned(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if getattr(func, "__name__", "").removeprefix("new_") in ("empty", "empty_like", "empty_strided"):
             bits, pattern = _POISON.get(result.element_size(), (torch.uint8, int(result.dtype == torch.bool) or 0x7F))
-            _memory(result).view(bits).fill_(pattern)
+            memory_of(result).view(bits).fill_(pattern)
         return result
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nautilus.errors import InternalError
+from nautilus.errors import DeviceLost, InternalError
 from nautilus.ir.algebra import Program, Update
 from nautilus.ir.space import Choice, Decision, Piece, Plan, Space, Stage
 from nautilus.tuning.builds import MOST_SPILL_BYTES, Build, Builder, find_choice, label
@@ -357,10 +357,6 @@ class Tuner:
             self._records.keep(space, "none", trials, None, [])
             raise InternalError(f"no candidate for {space.program.name} passed its check. This is a bug in Nautilus.")
         return winner
-
-
-class DeviceLost(InternalError):
-    """Only a new process can use the GPU again."""
 
 
 def _can_be_timed(space: Space) -> bool:

@@ -73,6 +73,13 @@ def test_numbers_that_compare_equal_are_told_apart(numbers):
         torch.testing.assert_close(lifted(n, number), scaled(n, number))
 
 
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_a_float_that_must_be_a_constant_keeps_the_sign_of_zero(dynamic):
+    lifted = Evaluated(lambda x, fill: 1 / x.masked_fill(x > 0, fill), dynamic)
+    assert [lifted(torch.ones(1), fill).item() for fill in (2.0, -0.0, 0.0)] == [0.5, -torch.inf, torch.inf]
+    assert not torch._dynamo.config.specialize_float
+
+
 def test_the_backward_pass_is_built_again_for_another_matmul_precision():
     lifted, x = Evaluated(lambda x: (x @ x).sum()), torch.randn(3, 3, requires_grad=True)
     loss = lifted(x)
@@ -86,8 +93,10 @@ def test_the_backward_pass_is_built_again_for_another_matmul_precision():
 
 
 def test_threads_build_a_bucket_once():
-    lifted = Evaluated(lambda x: x.sum(), dynamic=True)
-    lifted(torch.ones(5))
+    # PyTorch 2.11 keeps `dynamic` and `fullgraph` in global state during a call, which threads would leave set.
+    lifted, first = Evaluated(lambda x: x.sum(), strict=False), torch.ones(5)
+    torch._dynamo.mark_dynamic(first, 0)
+    lifted(first)
     start, results = threading.Barrier(4), []
 
     def work():

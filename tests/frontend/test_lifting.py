@@ -297,3 +297,11 @@ def test_host_values_are_computed_in_the_kernels_that_use_them():
     assert all(isinstance(step, Definition) and not step.tensor.on_host for step in program.steps)
     values = {"x": torch.ones(4), "scale": torch.tensor(8.0)}
     assert evaluate(program, [values[tensor.name] for tensor in program.inputs])[0].tolist() == [4, 5, 6, 7]
+
+
+def test_random_operators_draw_what_eager_draws():
+    def noisy(x):
+        return F.dropout(x, 0.5) + torch.empty_like(x).uniform_() + torch.randn_like(x) - torch.randn_like(x)
+
+    fallbacks = ["aten.native_dropout", "aten.uniform", "aten.randn_like", "aten.randn_like"]
+    assert_lifts(noisy, torch.randn(4, 5, requires_grad=True), fallbacks=fallbacks)

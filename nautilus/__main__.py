@@ -1,0 +1,3 @@
+from nautilus.cli import main
+
+main()

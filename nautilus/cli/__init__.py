@@ -1,0 +1,5 @@
+"""The command line."""
+
+from nautilus.cli.app import main
+
+__all__ = ["main"]

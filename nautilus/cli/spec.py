@@ -1,0 +1,215 @@
+"""Spec files: a function or a `Model` class, with its inputs."""
+
+import copy
+import inspect
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map, tree_map_only
+
+from nautilus.cli.inputs import InputType
+from nautilus.cli.problems import UserCodeFailed
+from nautilus.codegen.text import identifier
+from nautilus.errors import NautilusError
+from nautilus.frontend import Traced, trace
+from nautilus.ir.sizes import power_of_two_above
+from nautilus.tuning.store import digest
+from nautilus.tuning.tensors import memory_of
+
+_HELPERS = ("get_inputs", "get_init_inputs", "main")
+_SIZED = ("rand", "randn", "randint", "randperm", "arange", "empty", "zeros", "ones", "full", "eye", "normal")
+
+
+@contextmanager
+def users_code(path: Path) -> Iterator[None]:
+    """Whatever is raised inside is shown with the frames from the user's file on, and none of ours."""
+    try:
+        yield
+    except NautilusError:
+        raise
+    except (Exception, SystemExit) as error:
+        shown = traceback.TracebackException.from_exception(error)
+        theirs = [n for n, frame in enumerate(shown.stack) if frame.filename == str(path)]
+        shown.stack[:] = shown.stack[theirs[0] : theirs[-1] + 1] if theirs else []
+        raise UserCodeFailed("".join(shown.format()).rstrip()) from error
+
+
+def split_address(address: str) -> tuple[Path, str | None]:
+    """`FILE[:FUNCTION]`. A file's own name may hold a colon."""
+    file, colon, name = address.rpartition(":")
+    path, function = (Path(file), name) if colon and not Path(address).exists() else (Path(address), None)
+    if not path.is_file():
+        raise NautilusError(f"{str(path)!r} is a folder, not a file" if path.is_dir() else f"no file {str(path)!r}")
+    return path.absolute(), function or None
+
+
+def import_file(path: Path) -> ModuleType:
+    module = ModuleType(f"nautilus_spec_{digest(path)[:8]}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    sys.path.append(str(path.parent))  # last, so that a neighbour of the file cannot stand in for a library
+    source = path.read_bytes()
+    if source.startswith((b"\xff\xfe", b"\xfe\xff")):
+        raise NautilusError(f"{path.name} is saved as UTF-16, which Python cannot read; save it as UTF-8")
+    with users_code(path):
+        exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def find_function(module: ModuleType, name: str | None) -> tuple[str, Any]:
+    """By name; else the `Model`, the only function that no other one uses, or the one named like the file."""
+    path = Path(module.__file__ or "")
+    own = {
+        key: inspect.unwrap(value)
+        for key, value in vars(module).items()
+        if callable(value) and getattr(value, "__module__", None) == module.__name__ and key not in _HELPERS
+    }
+    listed = ", ".join(key for key in own if not key.startswith("_")) or "none"
+    if name is not None:
+        if not callable(getattr(module, name, None)):
+            raise NautilusError(f"{path.name} has no function {name!r}; it has {listed}")
+        return name, own.get(name) or getattr(module, name)
+    functions = {key: value for key, value in own.items() if inspect.isfunction(value) and not key.startswith("_")}
+    users = [value for value in (*own.values(), getattr(module, "get_inputs", None)) if inspect.isfunction(value)]
+    used = {word for function in users for word in _global_names(function.__code__) if word != function.__name__}
+    outermost = [key for key in functions if key not in used]
+    for key in ("Model", *(outermost if len(outermost) == 1 else ()), path.stem):
+        if key in own:
+            return key, own[key]
+    raise NautilusError(f"say which function of {path.name} is meant, as in {path.name}:NAME; it has {listed}")
+
+
+def _global_names(code: Any) -> set[str]:
+    return set(code.co_names).union(*(_global_names(inner) for inner in code.co_consts if inspect.iscode(inner)))
+
+
+class _Placing(TorchFunctionMode):
+    """Makes tensors on `device`, whichever one the spec names, and with each size replaced as `sizes` says."""
+
+    def __init__(self, device: str, sizes: Mapping[int, int]) -> None:
+        super().__init__()
+        self._device, self._sizes = device, sizes
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name in _SIZED:
+            args, kwargs = resized((args, kwargs), self._sizes)
+        if name in ("cuda", "cpu"):
+            return args[0].to(self._device)
+        if name == "to":
+            args = [self._device if isinstance(arg, str | torch.device) else arg for arg in args]
+        if "device" in kwargs or name in _SIZED:
+            kwargs["device"] = self._device
+        return func(*args, **kwargs)
+
+
+def resized(tree: Any, sizes: Mapping[int, int]) -> Any:
+    return tree_map(lambda leaf: sizes.get(leaf, leaf) if type(leaf) is int else leaf, tree)
+
+
+def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
+    return memory_of(tensor).to(device).as_strided(tensor.shape, tensor.stride())
+
+
+@dataclass(frozen=True)
+class Case:
+    """Something to call, and its arguments."""
+
+    function: Callable[..., Any]
+    args: list[Any]
+
+    def widened(self) -> "Case":
+        wider = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
+
+        def widen(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.to(wider.get(tensor.dtype, tensor.dtype), copy=True)
+
+        function = self.function
+        if isinstance(function, torch.nn.Module):
+            function = copy.deepcopy(function)._apply(widen)
+        return Case(function, tree_map_only(torch.Tensor, widen, self.args))
+
+
+@dataclass(frozen=True)
+class Spec:
+    """`subject` is a function, a module, or a module's class. With no `inputs`, the file's `get_inputs` gives them."""
+
+    path: Path
+    name: str
+    module: ModuleType
+    subject: Any
+    inputs: Sequence[InputType]
+
+    @classmethod
+    def load(cls, address: str, inputs: Sequence[InputType]) -> "Spec":
+        path, wanted = split_address(address)
+        module = import_file(path)
+        name, subject = find_function(module, wanted)
+        if not inputs and not callable(getattr(module, "get_inputs", None)):
+            raise NautilusError(f"{path.name} has no get_inputs(); add one, or describe each argument with --input")
+        if isinstance(subject, type) and not issubclass(subject, torch.nn.Module):
+            raise NautilusError(f"{name} is neither a function nor a torch.nn.Module")
+        return cls(path, identifier(path.stem) if name == "Model" else name, module, subject, inputs)
+
+    def case(self, device: str, sizes: Mapping[int, int] | None = None, subject: Any = None) -> Case:
+        """On the meta device nothing is allocated, unless the spec needs the values of its tensors to make them."""
+        sizes, made = sizes or {}, None
+        with users_code(self.path), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            if device == "meta":
+                with suppress(Exception), torch.device("meta"), _Placing("meta", sizes):
+                    made = self._make("meta", sizes, subject or self.subject)
+            if made is None and device == "cuda":
+                made = self._make(device, sizes, subject or self.subject)
+            elif made is None:
+                with _Placing("cpu", sizes):
+                    made = self._make("cpu", sizes, subject or self.subject)
+        function, args = made
+        if isinstance(function, torch.nn.Module):
+            function = copy.deepcopy(function).to(device).eval().requires_grad_(False)
+        try:
+            signature_of(function).bind(*args)
+        except TypeError as error:
+            raise NautilusError(f"{self.name} cannot take {len(args)} inputs: {error}") from None
+        return Case(function, tree_map_only(torch.Tensor, lambda tensor: _moved(tensor, device), args))
+
+    def _make(self, device: str, sizes: Mapping[int, int], subject: Any) -> tuple[Any, list[Any]]:
+        if isinstance(subject, type):
+            subject = subject(*resized(getattr(self.module, "get_init_inputs", list)(), sizes))
+        if self.inputs:
+            return subject, [each.draw(device, lambda size: sizes.get(size, size)) for each in self.inputs]
+        given = self.module.get_inputs()
+        if not isinstance(given, torch.Tensor | list | tuple):
+            raise NautilusError(f"get_inputs() must return a list of arguments, not {type(given).__name__}")
+        return subject, [given] if isinstance(given, torch.Tensor) else list(given)
+
+    def trace(self, case: Case, named_sizes: bool = True) -> Traced:
+        """A mistake such as a wrong shape is shown as eager shows it."""
+        for each, tensor in zip(self.inputs if named_sizes else (), case.args, strict=False):
+            for dim in each.names:
+                # With a range, Dynamo refuses a function that would be traced otherwise anywhere within it.
+                torch._dynamo.mark_dynamic(tensor, dim, min=2, max=max(power_of_two_above(each.shape[dim]), 3))
+        try:
+            return trace(case.function, case.args)
+        except Exception as error:
+            with users_code(self.path):
+                case.function(*case.args)
+            lines = [line.strip(" -") for line in str(error).splitlines()]
+            if "ConstraintViolation" in f"{type(error)}{error}" or "Constraints violated" in str(error):
+                raise NautilusError(f"a named size cannot vary freely: {' '.join(lines[1:2])}") from error
+            raise
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    try:
+        return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+    except ValueError:
+        raise NautilusError(f"{function!r} is built in; wrap it in a function of your own") from None
