@@ -15,7 +15,7 @@ class Effort:
 
 EFFORTS = {
     effort.name: effort
-    for effort in (Effort("none", 0, 0, 0, 0, 0), Effort("quick", 8, 14, 30, 4, 5), Effort("full", 54, 40, 150, 8, 9))
+    for effort in (Effort("none", 0, 0, 0, 0, 0), Effort("quick", 8, 20, 60, 4, 5), Effort("full", 54, 50, 300, 8, 9))
 }
 
 

@@ -1,10 +1,12 @@
 """What the tuner needs of a device and a clock, and the GPU that provides it."""
 
+import gc
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from typing import Any, Protocol, TypeAlias
 
 import torch
@@ -61,13 +63,11 @@ class Gpu:
     def __init__(self, device: torch.device) -> None:
         self.device = torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
         self.name = torch.cuda.get_device_name(self.device)
-        self._stream: Any = None
         self._last: torch.cuda.CUDAGraph | None = None  # keeps alive the memory pool that all of the graphs share
 
     @contextmanager
     def session(self) -> Iterator[None]:
         with torch.cuda.device(self.device), torch.no_grad(), torch.autocast("cuda", enabled=False):
-            self._stream = torch.cuda.Stream()
             try:
                 yield
             finally:
@@ -79,9 +79,9 @@ class Gpu:
         return runtime.load(codegen.module_source(program), program.name)
 
     def timers(self, functions: Sequence[Function], args: Sequence[Any], floor_us: float) -> list[Timer]:
-        cache = torch.cuda.get_device_properties(self.device).L2_cache_size
+        cache_bytes = torch.cuda.get_device_properties(self.device).L2_cache_size
         # Work that takes long on few bytes does not feel the cache.
-        needed = min(CACHES_OF_INPUTS * cache / max(bytes_of(args), 1), LONGEST_ROTATION_US / max(floor_us, 1))
+        needed = min(CACHES_OF_INPUTS * cache_bytes / max(bytes_of(args), 1), LONGEST_ROTATION_US / max(floor_us, 1))
         count = min(MOST_INPUT_SETS, int(needed) + 1)
         sets: Sequence[Sequence[Any]] = [args] * count
         if count > 1 and args:
@@ -92,7 +92,7 @@ class Gpu:
         # Not `torch.cuda.graph`, which empties the allocator's cache each time.
         graph, last, self._last = torch.cuda.CUDAGraph(), self._last, None
         self.settle()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(_side_stream(self.device)), _without_collection():
             function(*sets[0])
             self.settle()
             graph.capture_begin(pool=last.pool() if last else None, capture_error_mode="thread_local")
@@ -112,6 +112,24 @@ class Gpu:
 
     def rest(self, seconds: float) -> None:
         time.sleep(seconds)
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Collecting an old graph in the middle of a capture would spoil the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class _Replay:

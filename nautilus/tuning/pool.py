@@ -1,9 +1,11 @@
 """Worker processes that build kernels. A crash or a hang costs one job, and idle workers go away."""
 
+import json
 import os
 import pickle
 import queue
-import select
+import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -16,7 +18,7 @@ from typing import Any, Protocol
 
 from nautilus.errors import Unsupported
 
-MOST_WORKERS, JOB_SECONDS, IDLE_SECONDS = 14, 90.0, 120.0
+MOST_WORKERS, START_SECONDS, JOB_SECONDS, IDLE_SECONDS = 14, 120.0, 90.0, 120.0
 Job = Callable[[], Any]
 
 
@@ -46,48 +48,67 @@ class Lost(Unsupported):
     """A worker died or hung. That may be the machine's fault and not the job's."""
 
 
+class _Nursery:
+    """A fresh interpreter that workers are forked from. This process cannot be: it has threads and a CUDA context."""
+
+    def __init__(self, preparations: Sequence[str]) -> None:
+        self.requests, theirs = socket.socketpair()
+        settings = json.dumps([list(map(str, sys.path)), preparations])
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("worker.py")), settings],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
+                start_new_session=True,  # Ctrl-C is for the parent to handle
+            )
+
+    def stop(self) -> None:
+        self.requests.close()
+        self.process.kill()
+        self.process.wait()
+
+
 class _Worker:
-    def __init__(self, modules: Sequence[str]) -> None:
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""},
-            start_new_session=True,  # Ctrl-C is for the parent to handle
-        )
-        self._send((sys.path, modules))
+    def __init__(self, nursery: _Nursery, seconds: float) -> None:
+        ours, theirs = socket.socketpair()
+        with ours:
+            with theirs:
+                socket.send_fds(nursery.requests, [b"w"], [theirs.fileno()])
+            self._line = ours.makefile("rwb")
+            ours.settimeout(START_SECONDS)
+            self._process: int = pickle.load(self._line)
+            ours.settimeout(seconds)
 
-    def _send(self, message: object) -> None:
-        assert self.process.stdin
-        pickle.dump(message, self.process.stdin)
-        self.process.stdin.flush()
-
-    def run(self, job: Job, seconds: float) -> tuple[bool, Any]:
-        assert self.process.stdout
-        self._send(pickle.dumps(job))
-        waiting = select.poll()
-        waiting.register(self.process.stdout, select.POLLIN)
-        if not waiting.poll(1000 * seconds):
-            raise TimeoutError(f"no answer in {seconds:g} s")
-        reply: tuple[bool, Any] = pickle.load(self.process.stdout)
+    def run(self, job: Job) -> tuple[bool, Any]:
+        pickle.dump(pickle.dumps(job), self._line)
+        self._line.flush()
+        try:
+            reply: tuple[bool, Any] = pickle.load(self._line)
+        except TimeoutError:
+            os.killpg(self._process, signal.SIGKILL)  # with any assembler that it started
+            raise
         return reply
 
     def stop(self) -> None:
-        with suppress(OSError), self.process:
-            os.killpg(self.process.pid, 9)  # with any assembler that it started
+        with suppress(OSError):
+            self._line.close()
 
 
 class Pool:
-    """Each worker is a fresh interpreter, served by one thread of this process. `modules` are imported ahead."""
+    """Each worker is served by one thread of this process. `preparations` name functions that run before any job."""
 
-    def __init__(self, size: int, modules: Sequence[str] = (), job_seconds: float = JOB_SECONDS) -> None:
-        self.size, self._modules, self._job_seconds = size, modules, job_seconds
+    def __init__(self, size: int, preparations: Sequence[str] = (), job_seconds: float = JOB_SECONDS) -> None:
+        self.size, self._preparations, self._job_seconds = size, preparations, job_seconds
         self._jobs: queue.SimpleQueue[tuple[Job, Future[Any]]] = queue.SimpleQueue()
         self._lock, self._threads = threading.Lock(), 0
+        self._nursery: _Nursery | None = None
 
     def start(self) -> None:
-        """Have the workers do their imports while the caller does something else."""
+        """Have the workers get ready while the caller does something else."""
+        with suppress(OSError):
+            self._living_nursery()
         with self._lock:
             for _ in range(self._threads, self.size):
                 threading.Thread(target=self._serve, name="nautilus-build", daemon=True).start()
@@ -99,6 +120,12 @@ class Pool:
         self.start()
         return future
 
+    def _living_nursery(self) -> _Nursery:
+        with self._lock:
+            if self._nursery is None or self._nursery.process.poll() is not None:
+                self._nursery = _Nursery(self._preparations)
+            return self._nursery
+
     def _next(self) -> tuple[Job, Future[Any]] | None:
         while True:
             with suppress(queue.Empty):
@@ -106,24 +133,27 @@ class Pool:
             with self._lock:
                 if self._jobs.empty():
                     self._threads -= 1
+                    if self._threads == 0 and self._nursery:
+                        self._nursery.stop()
                     return None
 
     def _serve(self) -> None:
         worker = None
-        with suppress(OSError):
-            worker = _Worker(self._modules)
+        with suppress(OSError, EOFError):
+            worker = _Worker(self._living_nursery(), self._job_seconds)
         while item := self._next():
             job, future = item
             if not future.set_running_or_notify_cancel():
                 continue
             try:
-                worker = worker or _Worker(self._modules)
-                succeeded, value = worker.run(job, self._job_seconds)
+                worker = worker or _Worker(self._living_nursery(), self._job_seconds)
+                succeeded, value = worker.run(job)
             except Exception as error:
                 if worker:
                     worker.stop()
                 worker = None
-                future.set_exception(Lost(f"the worker process was lost: {str(error) or type(error).__name__}"))
+                cause = "it died" if isinstance(error, EOFError) else str(error) or type(error).__name__
+                future.set_exception(Lost(f"the worker process was lost: {cause}"))
                 continue
             if succeeded:
                 future.set_result(value)
@@ -143,4 +173,4 @@ def shared_pool() -> Pool:
 @cache
 def _pool_of(process: int) -> Pool:
     cores = len(os.sched_getaffinity(0))
-    return Pool(max(1, min(cores - 2, MOST_WORKERS)), ["nautilus.codegen"])
+    return Pool(max(1, min(cores - 2, MOST_WORKERS)), ["nautilus.tuning.preparation:prepare"])

@@ -1,9 +1,9 @@
 """The algebra at a sample of its points, in bounded memory and time: exactly, and as float32 arithmetic may give it."""
 
 import math
-import random
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from nautilus.errors import Unsupported
@@ -50,17 +50,15 @@ def sample(roots: Sequence[Expr], axes: Sequence[Axis], memory: Memory) -> dict[
         lengths = halved(longest[0])
     if work(lengths) > most:
         raise Unsupported("its reference takes too long to compute")
-    chance = random.Random(0)
+    chance = np.random.default_rng(0)
 
-    def indices(size: int, count: int) -> list[int]:
+    def indices(size: int, count: int) -> torch.Tensor:
         if count == size:
-            return list(range(size))
-        return [0, *sorted(chance.sample(range(1, size - 1), count - 2)), size - 1]
+            return torch.arange(size, device=memory.device)
+        between = np.sort(chance.choice(size - 2, count - 2, replace=False)) + 1
+        return torch.from_numpy(np.concatenate([[0], between, [size - 1]])).to(memory.device)
 
-    return {
-        axis: torch.tensor(indices(memory.size(axis.size), count), dtype=torch.int64, device=memory.device)
-        for axis, count in lengths.items()
-    }
+    return {axis: indices(memory.size(axis.size), count) for axis, count in lengths.items()}
 
 
 class Exact(Evaluator):

@@ -78,6 +78,19 @@ class Rig:
                 self._gates[subject] = None
         return self._gates[subject]
 
+    def prepare_a_gate(self, spaces: Sequence[Space]) -> bool:
+        """Compute one reference that will be needed, if any is missing. This is work for while the builders are busy."""
+        space = next((space for space in spaces if space not in self._gates), None)
+        if space:
+            self.gate(space)
+        return space is not None
+
+    def complaint_of_choice(self, stage: Stage, choice: Choice) -> str | None:
+        space, plan = self._places[stage]
+        if len(plan.stages) == 1 and self.gate(space):  # which saves computing the same reference twice
+            return self.complaint(space, self.whole(space, Decision(plan, (choice,))))
+        return self.complaint(stage, self.function(stage, choice))
+
     def complaint(self, subject: Space | Stage, function: Function) -> str | None:
         gate = self.gate(subject)
         with self.phase("checking"):
@@ -97,7 +110,7 @@ class Rig:
         floor = sum(stage.floor_us for stage in decisions[0].plan.stages)
         with self.phase("racing"):
             timers = self.machine.timers([self.whole(space, d) for d in decisions], self.region_args[space], floor)
-            return race(self.machine, timers, rounds)
+            return race(self.machine, timers, rounds if len(timers) > 1 else 1)
 
     def release(self) -> None:
         for held in (self.region_args, self._stage_args, self._gates, self._functions):

@@ -28,6 +28,7 @@ from nautilus.tuning.trials import DANGEROUS, LASTING, Outcome, Trial
 
 log = logging.getLogger("nautilus.tuning")
 RACE_SHARE, MOST_RACE_SECONDS, LEAST_SHARE = 0.12, 3.0, 0.4
+BACKLOG = 1.5  # candidates under way for each builder, so that none is idle during a trial
 # A plan is timed stage by stage on a cold cache, which makes one of several stages look slower than it is.
 CLOSE_CHOICE, CLOSE_PLAN, STAGE_DOUBT_US = 1.08, 1.2, 1.5
 
@@ -95,23 +96,20 @@ class Tuner:
         return {space: decisions[space] for space in self._counts}
 
     def _tune(self, program: Program, args: Sequence[Any], undecided: list[Space]) -> dict[Space, Decision]:
-        with self._rig.phase("first builds"):
-            self._builder.start_picks(undecided)
-            self._fill(math.inf)
-            picks = self._builder.model_picks(undecided, self._barred)
+        for stage in (stage for space in self._spaces for stage in space.plans[0].stages):
+            if self._contests[stage.key].take(stage.choices[0]):
+                self._start(self._contests[stage.key], stage.choices[0])
+        self._fill(math.inf)
+        self._find_arguments(program, args)
+        self._await_first_build()
         budget = self._effort.seconds if self._control.seconds is None else self._control.seconds
         end = max(budget, self._elapsed + LEAST_SHARE * budget)
-        self._find_arguments(program, args, self._known.replayed | picks)
-        for space in self._spaces:
-            for stage, choice in zip(picks[space].plan.stages, picks[space].choices, strict=True):
-                if self._contests[stage.key].take(choice):
-                    self._start(self._contests[stage.key], choice)
         self._explore(end - min(RACE_SHARE * budget, MOST_RACE_SECONDS))
         self._builder.cancel()
         self.complete &= not self._control.stop.is_set() and budget >= self._effort.seconds
-        for space in sorted(self._spaces, key=lambda space: -self._counts[space] * self._expected_us(space)):
-            picks[space] = self._decide(space, racing=self._elapsed < end + 1) or picks[space]
-        return picks
+        by_weight = sorted(self._spaces, key=lambda space: -self._counts[space] * self._expected_us(space))
+        winners = {space: won for space in by_weight if (won := self._decide(space, racing=self._elapsed < end + 1))}
+        return winners | self._builder.model_picks((space for space in undecided if space not in winners), self._barred)
 
     @property
     def _elapsed(self) -> float:
@@ -144,9 +142,10 @@ class Tuner:
             if stage in self._contests:
                 self._contests[stage].taken.add(name)
 
-    def _find_arguments(self, program: Program, args: Sequence[Any], picks: dict[Space, Decision]) -> None:
+    def _find_arguments(self, program: Program, args: Sequence[Any]) -> None:
         def function_of(space: Space) -> Any:
-            return self._rig.whole(space, picks[space])
+            decision = self._known.replayed.get(space) or self._builder.model_picks([space], self._barred)[space]
+            return self._rig.whole(space, decision)
 
         found = region_arguments(program, self._pieces, args, self._spaces, function_of, self._machine.device)
         try:
@@ -204,7 +203,7 @@ class Tuner:
 
     def _fill(self, end: float, spaces: Sequence[Space] | None = None) -> None:
         """Keep each worker busy."""
-        while len(self._pending) <= self._builder.workers.size and self._elapsed < end:
+        while len(self._pending) <= BACKLOG * self._builder.workers.size and self._elapsed < end:
             self._catch_up()
             with self._rig.phase("proposing"):
                 contest = self._most_deserving(self._spaces if spaces is None else spaces)
@@ -224,14 +223,23 @@ class Tuner:
             self._fill(*((math.inf, urgent) if late else (end,)))
             if not self._pending:
                 return
-            ready = next((pair for pair in self._pending if pair[1].done), None)
-            if ready is None:
-                with self._rig.phase("waiting"):
-                    futures = [f for _, build in self._pending for f in build.futures if not f.done()]
-                    wait(futures, timeout=0.1, return_when=FIRST_COMPLETED)
-                continue
-            self._pending.remove(ready)
-            self._try(*ready)
+            if ready := self._ready():
+                self._pending.remove(ready)
+                self._try(*ready)
+
+    def _ready(self) -> tuple[Contest, Build] | None:
+        """A candidate that is built. If there is none, a short while is spent on something else, or in waiting."""
+        ready = next((pair for pair in self._pending if pair[1].done), None)
+        if ready is None and not self._rig.prepare_a_gate(self._spaces):
+            with self._rig.phase("waiting"):
+                futures = [f for _, build in self._pending for f in build.futures if not f.done()]
+                wait(futures, timeout=0.1, return_when=FIRST_COMPLETED)
+        return ready
+
+    def _await_first_build(self) -> None:
+        """However slowly the builders start, some of the budget is left for trials."""
+        while self._pending and not self._control.stop.is_set() and not self._ready():
+            pass
 
     def _try(self, contest: Contest, build: Build) -> None:
         stage, choice = contest.stage, build.choice
@@ -244,10 +252,11 @@ class Tuner:
             self._hear(contest, choice, "spills", detail=detail)
             return
         try:
+            log.debug("%5.2f s running [%s]", self._elapsed, label(choice))  # the last line, if it hangs
             with self._control.ledger.running(stage.key, choice):
                 us = self._rig.time(stage, choice, contest.best_us)
                 leads = us < (contest.best_us or math.inf)
-                complaint = self._rig.complaint(stage, self._rig.function(stage, choice)) if leads else None
+                complaint = self._rig.complaint_of_choice(stage, choice) if leads else None
         except torch.OutOfMemoryError:
             self.complete &= any(any(map(self._is_timed, space.plans)) for space in self._spaces)
             self._hear(contest, choice, "memory")
