@@ -10,11 +10,17 @@ from nautilus.ir.algebra import Call, Definition, Program, Update, View, axes_of
 from nautilus.ir.build import Rewriter, load, substitute
 from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Tensor, walk
 from nautilus.ir.printer import show_program
+from nautilus.ir.sizes import Bucket, product
+from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction
-from nautilus.schedules.storage import MOST_NODES, MOST_REDUCTIONS, Inliner, live_steps, stored_tensors
+from nautilus.schedules.sharing import SMALL, span_of
+from nautilus.schedules.storage import MOST_NODES, MOST_REDUCTIONS, live_steps, stored_tensors
 
 Member = Definition | Update
-MOST_OUTPUTS = 6
+Part = list[Member] | View | Call
+MOST_OUTPUTS, MOST_NUMBERS = 6, 64  # the tensors that one kernel stores, or the single numbers
+FARTHEST_SIBLING = 4
+FULL_PRODUCT = 1 << 21  # the elements of a result whose tiles keep a GPU busy
 
 
 def partition(program: Program) -> list[Program | View | Call]:
@@ -22,41 +28,69 @@ def partition(program: Program) -> list[Program | View | Call]:
     steps = live_steps(program)
     stored = stored_tensors(program, steps)
     inline = Inliner()
-    parts: list[list[Member] | View | Call] = []
+    parts: list[Part] = []
     for step in steps:
         if isinstance(step, Update):
             index = tuple(map(inline, step.index))
-            parts += _safe_update(replace(step, index=index, body=inline(step.body), mask=inline(step.mask)))
+            for member in _safe_update(replace(step, index=index, body=inline(step.body), mask=inline(step.mask))):
+                _place(member, parts, program.bucket)
         elif not isinstance(step, Definition):
             parts.append(step)
         elif step.tensor not in stored:
             inline.bodies[step.tensor] = replace(step, body=inline(step.body))
         else:
-            step = replace(step, body=inline(step.body))
-            last = parts[-1] if parts else None
-            if isinstance(last, list) and can_share_kernel(last, joining := _reading_through(last, step)):
-                last.append(joining)
-            else:
-                parts.append([step])
+            _place(replace(step, body=inline(step.body)), parts, program.bucket)
     return [region_of(part, program) if isinstance(part, list) else part for part in parts]
 
 
-def _safe_update(step: Update) -> list[list[Member]]:
+def _place(step: Member, parts: list[Part], bucket: Bucket) -> None:
+    """Add `step` to a recent group whose kernel it can share, or else start a new one."""
+    for part in parts[: -FARTHEST_SIBLING - 1 : -1]:
+        if isinstance(part, Call):
+            break
+        if isinstance(part, list):
+            joining = _reading_through(part, step) if isinstance(step, Definition) else step
+            if _gains_from_sharing(part, joining, bucket):
+                part.append(joining)
+                return
+        if not _independent(part if isinstance(part, list) else [part], step):
+            break
+    parts.append([step])
+
+
+def _independent(group: Sequence[Member | View], step: Member) -> bool:
+    reads = step.reads
+    return not any(other.tensor in reads or step.tensor in other.reads for other in group)
+
+
+def _gains_from_sharing(group: Sequence[Member], step: Member, bucket: Bucket) -> bool:
+    if not _fit_together(group, step):
+        return False
+    theirs, mine = ({node for node in _nodes(side) if isinstance(node, Reduce)} for side in (group, [step]))
+    elements = max(bucket.typical(product(axis.size for axis in member.axes)) for member in (*group, step))
+    if not theirs and not mine and elements <= SMALL and all(span_of(other) == span_of(step) for other in group):
+        return True  # it saves a launch
+    # Two large products that only have an operand in common are as fast apart, where cuBLAS may take them.
+    siblings = all(any(map(is_contraction, side)) for side in (theirs, mine)) and theirs.isdisjoint(mine)
+    return not (siblings and elements >= FULL_PRODUCT) and _have_in_common(group, step)
+
+
+def _safe_update(step: Update) -> list[Member]:
     """Blocks run in any order, so what an update reads of its own target elsewhere is first put aside."""
     axes = axes_of(axis.size for axis in step.axes)
     positional = dict(zip(step.axes, axes, strict=True))
     parts = [substitute(part, positional) for part in (step.body, step.mask, *step.index)]
     own = load(step.tensor, parts[2:]) if all(isinstance(i, Axis | Const) for i in parts[2:]) else None
-    before: list[list[Member]] = []
+    before: list[Member] = []
     for n, part in enumerate(parts):
         reads = [node for node in walk(part) if isinstance(node, Load) and node.tensor == step.tensor]
         if any(node is not own for node in reads):
             aside = Tensor.dense(
                 f"{step.tensor.name}_next{abs(part.order) % 10**8}", (a.size for a in axes), part.dtype
             )
-            before.append([Definition(aside, part, step.origin)])
+            before.append(Definition(aside, part, step.origin))
             parts[n] = load(aside, axes)
-    return [*before, [replace(step, axes=axes, body=parts[0], mask=parts[1], index=tuple(parts[2:]))]]
+    return [*before, replace(step, axes=axes, body=parts[0], mask=parts[1], index=tuple(parts[2:]))]
 
 
 def _reading_through(group: Sequence[Member], step: Definition) -> Definition:
@@ -82,21 +116,27 @@ def _reading_through(group: Sequence[Member], step: Definition) -> Definition:
 
 def can_share_kernel(group: Sequence[Member], step: Member) -> bool:
     """Whether the two are independent, lie over nested sets of axes, and have work or memory traffic in common."""
+    return _fit_together(group, step) and _have_in_common(group, step)
+
+
+def _fit_together(group: Sequence[Member], step: Member) -> bool:
     members = [*group, step]
-    if any(isinstance(member, Update) or member.tensor.numel == 0 for member in members) or len(members) > MOST_OUTPUTS:
+    widest = max(map(span_of, members), key=len)
+    if len(members) > (MOST_OUTPUTS if widest else MOST_NUMBERS) or not _independent(group, step):
         return False
-    spans = sorted(({axis for axis in member.axes if axis.size != 1} for member in members), key=len)
-    if any(member.tensor in step.reads for member in group) or not all(span <= spans[-1] for span in spans):
-        return False
-    theirs, mine = set(walk(*(member.body for member in group))), set(walk(step.body))
-    reductions = [node for node in theirs | mine if isinstance(node, Reduce)]
-    if len(theirs | mine) > MOST_NODES or len(reductions) > MOST_REDUCTIONS:
-        return False
-    read = (
-        {node.tensor for node in theirs if isinstance(node, Load)}
-        if not any(map(is_contraction, reductions))
-        else set()
-    )
+    for member in members:
+        # An update happens at every point of the kernel's axes.
+        fits = span_of(member) == widest if isinstance(member, Update) else span_of(member) <= widest
+        if not fits or member.tensor.numel == 0 or any(axis.size == 0 for axis in member.axes):
+            return False
+    nodes = _nodes(members)
+    return len(nodes) <= MOST_NODES and sum(isinstance(node, Reduce) for node in nodes) <= MOST_REDUCTIONS
+
+
+def _have_in_common(group: Sequence[Member], step: Member) -> bool:
+    theirs, mine = _nodes(group), _nodes([step])
+    products = any(map(is_contraction, theirs | mine))
+    read = set() if products else {node.tensor for node in theirs if isinstance(node, Load)}
     return any(
         isinstance(n, Load | Reduce)
         and n.free
@@ -138,6 +178,10 @@ def region_of(steps: Sequence[Member], whole: Program) -> Program:
 
 def _expressions(step: Member) -> list[Expr]:
     return [step.body, step.mask, *step.index] if isinstance(step, Update) else [step.body]
+
+
+def _nodes(steps: Sequence[Member]) -> set[Expr]:
+    return set(walk(*(part for step in steps for part in _expressions(step))))
 
 
 def region_key(region: Program) -> str:

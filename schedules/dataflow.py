@@ -1,0 +1,72 @@
+"""Who reads what in a program, where its matrix products are, and which tensors are stored so far."""
+
+import math
+from collections import defaultdict
+
+from nautilus.ir.algebra import Definition, Program, Step, Update
+from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, walk
+from nautilus.schedules.inlining import Inliner
+from nautilus.schedules.products import is_contraction
+
+THINNEST = 64  # a product with a dimension this thin waits for memory, and has arithmetic to spare
+
+
+class Dataflow:
+    """`users` has the places in `steps` that read each tensor, and `products` the contraction that a definition is."""
+
+    def __init__(self, program: Program, steps: list[Step]) -> None:
+        self.size, self.steps = program.bucket.typical, steps
+        self.defined = {step.tensor: step for step in steps if isinstance(step, Definition)}
+        self.users: dict[Tensor, list[int]] = defaultdict(list)
+        self.reads = [step.reads for step in steps]
+        self.stored = {output for output in program.outputs if isinstance(output, Tensor)}
+        for place, step in enumerate(steps):
+            for tensor in self.reads[place]:
+                self.users[tensor].append(place)
+            if not isinstance(step, Definition):
+                self.stored.update([step.tensor] if isinstance(step, Update) else self.reads[place])
+        self.products = {t: node for t, step in self.defined.items() if (node := self._product(step))}
+
+    def _product(self, step: Definition) -> Reduce | None:
+        """The contraction that a definition is, also where its multiplication is a definition of its own."""
+        if not any(isinstance(node, Reduce) for node in walk(step.body)):
+            return None
+        inline = Inliner()
+        inline.bodies = {t: d for t in step.reads if (d := self.defined.get(t)) and is_map(d.body, "mul")}
+        body = step.body if any(map(is_contraction, walk(step.body))) else inline(step.body)
+        return next((node for node in walk(body) if isinstance(node, Reduce) and is_contraction(node)), None)
+
+    def is_inlined(self, tensor: Tensor) -> bool:
+        return tensor in self.defined and tensor not in self.stored
+
+    def volume(self, node: Expr) -> int:
+        return math.prod(self.size(axis.size) for axis in node.free)
+
+    def operands(self, product: Tensor) -> list[Load]:
+        return [node for node in walk(self.products[product]) if isinstance(node, Load)]
+
+    def is_expansive(self, product: Tensor) -> bool:
+        return self.size(product.numel) > 4 * sum(map(self.volume, self.operands(product)))
+
+    def is_heavy(self, product: Tensor) -> bool:
+        """Whether it uses each element of its operands so often that arithmetic bounds it."""
+        largest = max(map(self.volume, self.operands(product)), default=0)
+        return self.volume(self.products[product].body) > THINNEST * largest
+
+    def end_of_epilogue(self, start: Tensor) -> Tensor:
+        """The last and narrowest tensor that elementwise steps make of `start`, and through which all its uses pass."""
+        best, waiting = start, {start: list(self.users[start])}
+        while waiting and not waiting.keys() & self.stored and all(waiting.values()):
+            place = min(users[0] for users in waiting.values())
+            step = self.steps[place]
+            if not isinstance(step, Definition) or step.tensor.numel != start.numel:
+                break
+            nodes = list(walk(step.body))
+            loaded = [node.tensor for node in nodes if isinstance(node, Load) and node.tensor in waiting]
+            if len(loaded) > len(set(loaded)) or any(isinstance(node, Reduce) for node in nodes):
+                break
+            waiting = {t: rest for t, users in waiting.items() if (rest := [u for u in users if u != place])}
+            waiting[step.tensor] = list(self.users[step.tensor])
+            if len(waiting) == 1 and step.tensor.dtype.itemsize <= start.dtype.itemsize:
+                best = step.tensor
+        return best

@@ -1,0 +1,154 @@
+"""Work that would be done more than once, and when it is cheaper to store its result."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import islice
+
+from nautilus.ir.algebra import Definition, Step, Update
+from nautilus.ir.build import substitute
+from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, Tensor, in_order, walk
+from nautilus.ir.ops import OPERATORS
+from nautilus.schedules.dataflow import Dataflow
+from nautilus.schedules.products import stored_value
+
+SMALL = 1 << 20  # elements that take about as long to move as a kernel takes to start
+MOST_REPEATS = 3  # of a product that waits for memory
+MANY_KERNELS = 3
+
+# Where a value is needed: in an operand of a heavy product, in the kernel of the step at some place, or among the
+# results with no product over some axes, which share a kernel.
+Sink = Tensor | int | frozenset[Axis]
+
+
+def cut_shared_products(flow: Dataflow) -> None:
+    """A product that several regions need is stored, unless it is larger than what it is made from."""
+    sinks: dict[Tensor, set[object]] = defaultdict(set)
+    for place in reversed(range(len(flow.steps))):
+        step = flow.steps[place]
+        own: set[object] = {place}
+        if isinstance(step, Definition):
+            tensor = step.tensor
+            if len(sinks[tensor]) > 1 and tensor in flow.products and not flow.is_expansive(tensor):
+                flow.stored.add(flow.end_of_epilogue(tensor))
+            own = {tensor.shape} if tensor in flow.stored else set(islice(sinks[tensor], 2))
+        for tensor in flow.reads[place]:
+            sinks[tensor] |= own
+
+
+def cut_repeated_products(flow: Dataflow) -> None:
+    """A product is stored if elementwise steps read each of its elements too often, as rotating or appending it does."""
+    held: dict[Tensor, set[Expr]] = {}  # the elements of unstored products that make one element of a definition
+    for tensor, step in flow.defined.items():
+        if tensor in flow.products:
+            held[tensor] = set() if flow.is_expansive(tensor) else {Load(tensor, step.axes)}
+            continue
+        held[tensor] = {
+            substitute(element, dict(zip(flow.defined[node.tensor].axes, node.args, strict=True)))
+            for node in walk(step.body, enter=lambda node: not isinstance(node, Reduce))
+            if isinstance(node, Load) and flow.is_inlined(node.tensor)
+            for element in held[node.tensor]
+            if isinstance(element, Load) and flow.is_inlined(element.tensor)
+        }
+        elements = flow.size(tensor.numel)
+        for product, reads in Counter(node.tensor for node in held[tensor] if isinstance(node, Load)).items():
+            most = 1 if flow.is_heavy(product) else MOST_REPEATS
+            costly = flow.volume(flow.products[product].body) > elements
+            if costly and reads * elements > most * flow.size(product.numel):
+                flow.stored.add(flow.end_of_epilogue(product))
+
+
+@dataclass(frozen=True)
+class _Cone:
+    """A definition with the unstored ones behind it. `source` and `costly` count elements."""
+
+    source: int  # of the largest stored tensor that it reads
+    costly: int = 0  # of the largest step that gathers or calls a special function, if none reduces
+    reduces: bool = False
+    computes: bool = False
+    has_product: bool = False
+
+
+def _cones(flow: Dataflow) -> dict[Tensor, _Cone]:
+    cones: dict[Tensor, _Cone] = {}
+    for tensor, step in flow.defined.items():
+        parts = [cones[t] if flow.is_inlined(t) else _Cone(flow.size(t.numel)) for t in step.reads]
+        maps = (node.op for node in walk(step.body) if isinstance(node, Map))
+        costly = any(op == "checked" or (OPERATORS[op].special and op != "div") for op in maps)
+        reduces = _reduced(flow, step) > 0 or any(part.reduces for part in parts)
+        cones[tensor] = _Cone(
+            max((part.source for part in parts), default=0),
+            0 if reduces else max([costly * flow.size(tensor.numel), *(part.costly for part in parts)]),
+            reduces,
+            costly or not _is_copy(step) or any(part.computes for part in parts),
+            tensor in flow.products or any(part.has_product for part in parts),
+        )
+    return cones
+
+
+def _is_copy(step: Definition) -> bool:
+    return isinstance(stored_value(step.body), Load)
+
+
+def cut_shared_maps(flow: Dataflow) -> None:
+    """Work with no product in it is stored where several kernels would pay more to repeat it."""
+    cones = _cones(flow)
+    sinks: dict[Tensor, set[Sink]] = defaultdict(set)
+    places = {step.writes[0]: place for place, step in enumerate(flow.steps) if isinstance(step, Definition)}
+    for place in reversed(range(len(flow.steps))):
+        step = flow.steps[place]
+        own: set[Sink] = {place}
+        operands = set[Tensor]()
+        if isinstance(step, Definition):
+            tensor, own = step.tensor, _few(sinks[step.tensor])
+            if _is_worth_storing(flow, step, cones[tensor], len(own), any(isinstance(sink, Tensor) for sink in own)):
+                flow.stored.add(tensor)
+            if tensor in flow.stored:
+                own = {place if cones[tensor].has_product else span_of(step)}
+            elif cones[tensor].has_product:  # that operand is computed in the kernel, whatever else is stored
+                own = {places[sink] if isinstance(sink, Tensor) else sink for sink in own}
+            if tensor in flow.products and flow.is_heavy(tensor):
+                operands = {operand.tensor for operand in flow.operands(tensor)}
+        elif isinstance(step, Update) and not any(
+            flow.is_inlined(t) and cones[t].has_product for t in flow.reads[place]
+        ):
+            own = {span_of(step)}
+        for tensor in flow.reads[place]:
+            sinks[tensor] |= {step.writes[0]} if tensor in operands else own
+
+
+def span_of(step: Definition | Update) -> frozenset[Axis]:
+    return frozenset(axis for axis in step.axes if axis.size != 1)
+
+
+def _few(sinks: set[Sink]) -> set[Sink]:
+    """Enough of the distinct kernels to tell that there are many, and whether one is a heavy product."""
+    spans = [sink for sink in sinks if isinstance(sink, frozenset)]
+    distinct = (sink for sink in sinks if not (isinstance(sink, frozenset) and any(sink < span for span in spans)))
+    return set(sorted(distinct, key=_rank)[:MANY_KERNELS])
+
+
+def _rank(sink: Sink) -> tuple[bool, str]:
+    """Heavy products first, in an order that is the same in every process."""
+    return not isinstance(sink, Tensor), str(in_order(sink) if isinstance(sink, frozenset) else sink)
+
+
+def _is_worth_storing(flow: Dataflow, step: Definition, cone: _Cone, kernels: int, feeds_heavy: bool) -> bool:
+    if kernels < 2 or cone.has_product or not step.tensor.dtype.is_floating_point:
+        return False  # a mask stays written out, since the bounds of loops are read from it
+    if _is_copy(step) and flow.is_inlined(step.reads[-1]):
+        return False  # what it copies is no larger
+    if _reduced(flow, step) > SMALL:
+        return True
+    users = (flow.steps[place] for place in flow.users[step.tensor])
+    if all(_reduced(flow, user) and user.writes[0] not in flow.products for user in users):
+        return False  # the terms of a sum are needed once
+    elements = flow.size(step.tensor.numel)
+    if feeds_heavy and cone.computes and elements < 2 * cone.source:
+        return True
+    return kernels >= MANY_KERNELS and elements <= cone.costly and (feeds_heavy or elements <= SMALL)
+
+
+def _reduced(flow: Dataflow, step: Step) -> int:
+    """The number of terms in the step's largest reduction."""
+    nodes = walk(step.body) if isinstance(step, Definition) else ()
+    return max((flow.volume(node.body) for node in nodes if isinstance(node, Reduce)), default=0)
