@@ -17,7 +17,7 @@ Cut = tuple[Expr, ...]  # values over `axes_of` their shape, which are stored to
 
 
 @lru_cache(maxsize=4096)
-def _canonical(node: Expr) -> tuple[Expr, list[Axis]]:
+def canonical(node: Expr) -> tuple[Expr, list[Axis]]:
     """The node over positional axes, which is the same wherever it is used, and its own axes in that order."""
     loads = [n for n in walk(node) if isinstance(n, Load)]
     by_memory = dict.fromkeys(axis for n in loads for index in n.args for axis in in_order(index.free & node.free))
@@ -52,7 +52,7 @@ class Cuts:
         self.candidates: list[Cut] = sorted(cuts, key=lambda cut: max(map(place.__getitem__, cut)))
 
     def _offer(self, node: Expr, narrow: torch.dtype | None) -> Expr:
-        value, _ = _canonical(node)
+        value, _ = canonical(node)
         self.types[value] = narrow or node.dtype
         return value
 
@@ -81,7 +81,7 @@ def _reading(stored: Mapping[Expr, Tensor]) -> Rewriter:
     def loaded(node: Expr) -> Expr | None:
         if (type(node), node.dtype, len(node.free)) not in kinds:
             return None
-        value, axes = _canonical(node)
+        value, axes = canonical(node)
         return widen(load(stored[value], axes)) if value in stored else None
 
     return Rewriter(loaded)

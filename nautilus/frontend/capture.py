@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -18,6 +18,7 @@ from nautilus.frontend.decompositions import decompositions
 from nautilus.frontend.guards import guard_overlaps, guard_signs_of_zero
 from nautilus.frontend.lift import Lifted, lift
 from nautilus.frontend.nodes import fake_of
+from nautilus.frontend.partition import repartition
 from nautilus.frontend.sources import Callee, holds_float, short_name, source_of
 
 Pass = Literal["inference", "forward", "backward"]
@@ -34,18 +35,32 @@ def capture(
     inputs = module.graph.find_nodes(op="placeholder")
     names: dict[str, str] = {}  # the backward graph knows saved inputs by their names in the forward graph
     floats: set[str] = set()
+    programs: dict[Pass, Lifted] = {}
+
+    def name_inputs(graph: fx.GraphModule) -> None:
+        originals = {node.name: inputs[at] for node, at in positions(graph).items()}
+        names.update({name: short_name(node, callee) for name, node in originals.items()})
+        floats.update(name for name, node in originals.items() if holds_float(node))
+
+    def lifted(kind: Pass, graph: fx.GraphModule) -> Lifted:
+        name = f"{callee.name}_backward" if kind == "backward" else callee.name
+        return lift(graph, name, names, frozenset(floats), kind == "inference")
+
+    def partition(joint: fx.GraphModule, args: Any, **options: Any) -> tuple[fx.GraphModule, fx.GraphModule]:
+        forward, backward = default_partition(joint, args, **options)
+        name_inputs(forward)
+        if both := repartition(forward, backward, options["num_fwd_outputs"], partial(lifted, "forward")):
+            programs["forward"], programs["backward"] = both
+        return forward, backward
 
     def compiler(kind: Pass, graph: fx.GraphModule, _: Any) -> Runner:
         if kind != "backward":
-            originals = {node.name: inputs[at] for node, at in positions(graph).items()}
-            names.update({name: short_name(node, callee) for name, node in originals.items()})
-            floats.update(name for name, node in originals.items() if holds_float(node))
+            name_inputs(graph)
             _guard_changed_inputs(inputs, graph)
         if kind == "forward":
             # We never write over saved tensors. Left listed as ours to reuse, they would forbid `retain_graph`.
             (_metadata().bw_donated_idxs or []).clear()
-        name = f"{callee.name}_backward" if kind == "backward" else callee.name
-        run = runner(lift(graph, name, names, frozenset(floats), kind == "inference"), kind, graph)
+        run = runner(programs.get(kind) or lifted(kind, graph), kind, graph)
         run._boxed_call = True  # type: ignore[attr-defined]
         return run
 
@@ -55,7 +70,7 @@ def capture(
         inference_compiler=partial(compiler, "inference"),
         fw_compiler=partial(compiler, "forward"),
         bw_compiler=partial(compiler, "backward"),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
