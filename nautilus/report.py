@@ -1,16 +1,20 @@
 """What Nautilus makes of a function: its kernels, its library calls, what it could not lift, and why."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from dataclasses import asdict, dataclass
 from textwrap import indent
-from typing import Self
+from typing import Any, Self
 
 from nautilus import codegen
 from nautilus.ir.algebra import Call, Opaque, Program
 from nautilus.ir.printer import show_program
+from nautilus.ir.sizes import Bucket
 from nautilus.ir.space import Decision, Piece, Site, Space
-from nautilus.ir.tile import TileProgram
+from nautilus.ir.tile import Kernel, TileProgram
+from nautilus.ir.tile_verify import verify_kernel
 from nautilus.tuning.builds import label
+
+REFUTED = "Refuted by z3"
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,10 @@ class KernelReport:
     backend: str
     source: str
     notes: tuple[str, ...]  # its mathematics and its schedule
+    proof: str | None = None  # what z3 says of its accesses, if it was asked
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.name} ({self.backend})", *self.notes, *filter(None, [self.proof])])
 
 
 @dataclass(frozen=True)
@@ -75,13 +83,13 @@ class Report:
     estimates: list[Estimate]
 
     @classmethod
-    def of(cls, parts: Sequence[Compiled], target: str) -> Self:
-        """The report on a function that runs as `parts`, one after another."""
+    def of(cls, parts: Sequence[Compiled], target: str, verified: bool = False) -> Self:
+        """The report on a function that runs as `parts`, one after another. `verified` adds each kernel's proof."""
         calls = [step for part in parts for step in part.linked.steps if isinstance(step, Call)]
         decided = [item for part in parts for item in part.decisions.items()]
         return cls(
             target,
-            kernels=[kernel for part in parts for kernel in _kernels(part.linked)],
+            kernels=[kernel for part in parts for kernel in _kernels(part.linked, verified)],
             library_calls=[_function(call) for call in calls if call.reason is None],
             fallbacks=fallbacks_of(calls),
             rewrites=list(dict.fromkeys(rule for _, decision in decided for rule in decision.plan.rewrites)),
@@ -106,8 +114,15 @@ class Report:
         times = [region.count * region.measured_us for region in self.estimates if region.measured_us is not None]
         return sum(times) if times and len(times) == len(self.estimates) else None
 
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {name: getattr(self, name) for name in ("floor_us", "estimate_us", "measured_us")}
+
     def summary(self) -> str:
-        counts = {"kernel": self.kernels, "library call": self.library_calls, "fallback": self.fallbacks}
+        counts: dict[str, Sized] = {
+            "kernel": self.kernels,
+            "library call": self.library_calls,
+            "fallback": self.fallbacks,
+        }
         listed = ", ".join(f"{len(items)} {name}{'s' * (len(items) != 1)}" for name, items in counts.items())
         return f"{listed} and {self.scratch_bytes:,} bytes of scratch memory on {self.target}"
 
@@ -116,7 +131,7 @@ class Report:
         sections: dict[str, Iterable[object]] = {
             "Algebra": [self.algebra] if self.algebra else [],
             "Rewrites and repairs (each proved by z3)": self.rewrites,
-            "Kernels": ("\n  ".join([f"{kernel.name} ({kernel.backend})", *kernel.notes]) for kernel in self.kernels),
+            "Kernels": self.kernels,
             "Library calls": self.library_calls,
             "Fallbacks": self.fallbacks,
             "Regions": self.estimates,
@@ -138,13 +153,23 @@ def _function(call: Call) -> str:
     return call.function.name if isinstance(call.function, Opaque) else call.function
 
 
-def _kernels(program: TileProgram) -> list[KernelReport]:
-    bucket = program.bucket
-    reports = {
-        k: KernelReport(codegen.kernel_name(k, bucket), k.backend, codegen.kernel_source(k, bucket), k.notes)
-        for k in set(program.kernels)
-    }
+def _kernels(program: TileProgram, verified: bool) -> list[KernelReport]:
+    def report(kernel: Kernel) -> KernelReport:
+        name, source = codegen.kernel_name(kernel, program.bucket), codegen.kernel_source(kernel, program.bucket)
+        return KernelReport(
+            name, kernel.backend, source, kernel.notes, _proof(kernel, program.bucket) if verified else None
+        )
+
+    reports = {kernel: report(kernel) for kernel in set(program.kernels)}
     return [reports[kernel] for kernel in program.kernels]
+
+
+def _proof(kernel: Kernel, bucket: Bucket) -> str:
+    findings, sizes = verify_kernel(kernel, bucket.hints), " at the tuned sizes" * bool(bucket.hints)
+    for verdict, words in (("refuted", REFUTED), ("unproved", "Not proved by z3")):
+        if messages := [finding.message for finding in findings if finding.verdict == verdict]:
+            return f"{words}{sizes}: {'; '.join(messages)}."
+    return f"Proved by z3{sizes}: every access is in bounds, and each output element is written once."
 
 
 def _estimate(part: Compiled, space: Space) -> Estimate:

@@ -1,10 +1,11 @@
 """The commands and their options. Each imports what it needs when it runs, so that `--help` is quick."""
 
 import json
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -47,7 +48,8 @@ Inputs = Annotated[
     list[str] | None,
     typer.Option("--input", "-i", help="One argument, as 'bf16[2,S,128]' or 'i64[8192]<50257'. Replaces get_inputs()."),
 ]
-Sizes = Annotated[list[str] | None, typer.Option("--size", help="What to tune a named size for, as S=4096.")]
+Sizes = Annotated[list[str] | None, typer.Option("--size", help="What to tune a named size for: S=4096 or S=512,4096.")]
+Backward = Annotated[bool, typer.Option("--backward", help="Include the backward pass.")]
 TargetName = Annotated[
     str | None, typer.Option("--target", help="Such as sm_90a. By default this GPU, or else sm_90a.")
 ]
@@ -66,15 +68,20 @@ def _working() -> Iterator[None]:
             yield
     except (NautilusError, OSError) as error:
         text = str(error) if isinstance(error, UserCodeFailed) else "error: " + " ".join(str(error).splitlines())
-        print(text, file=sys.stderr)
-        raise typer.Exit(DEVICE_LOST if isinstance(error, DeviceLost) else 1) from None
+        print(text, file=sys.stderr, flush=True)
+        if isinstance(error, DeviceLost):
+            os._exit(DEVICE_LOST)  # freeing anything on that device would abort
+        raise typer.Exit(1) from None
 
 
-def _spec(address: str, inputs: list[str] | None, sizes: list[str] | None) -> "Spec":
+def _specs(address: str, inputs: list[str] | None, sizes: list[str] | None, backward: bool = False) -> list["Spec"]:
+    """The spec at each combination of the named sizes, the largest last."""
     from nautilus.cli.inputs import parse_inputs
     from nautilus.cli.spec import Spec
 
-    return Spec.load(address, parse_inputs(inputs or (), sizes or ()))
+    parsed = parse_inputs(inputs or (), sizes or ())
+    spec = Spec.load(address, parsed[-1], backward)
+    return [replace(spec, inputs=each) for each in parsed]
 
 
 def _options(effort: Effort, backend: Backend, strict: bool = False) -> Options:
@@ -101,6 +108,7 @@ def search(
     storage: Annotated[
         str | None, typer.Option(metavar="URL", help="A database or a journal file, to share the search with others.")
     ] = None,
+    backward: Backward = False,
     strict: Strict = False,
     force: Force = False,
     as_json: AsJson = False,
@@ -119,13 +127,12 @@ def search(
         from nautilus.tuning.shared import SharedLedger
         from nautilus.tuning.tuner import Control
 
-        control = Control(budget, ledger=SharedLedger(storage))
         if supervisor:
             end_with_supervisor()
-            ledger = SupervisedLedger(storage, supervisor)
-            control = Control(budget, ledger.began, ledger=ledger)
+        ledger = SupervisedLedger(storage, supervisor) if supervisor else SharedLedger(storage)
+        control = Control(budget, ledger=ledger)
         chosen, options = pipeline.find_target(target), _options(effort, backend, strict)
-        found = searching.search(_spec(spec, inputs, sizes), options, chosen, out, force, control)
+        found = searching.search(_specs(spec, inputs, sizes, backward), options, chosen, out, force, control)
     _show(json.dumps(found.to_json()) if as_json else str(found))
 
 
@@ -136,6 +143,7 @@ def explain(
     sizes: Sizes = None,
     target: TargetName = None,
     backend: BackendOption = Backend.auto,
+    backward: Backward = False,
     source: Annotated[bool, typer.Option("--source", help="Print the kernels too.")] = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page.")] = None,
     force: Force = False,
@@ -145,12 +153,11 @@ def explain(
     with _working():
         from nautilus import pipeline
         from nautilus.cli.explain import explanation
-        from nautilus.cli.search import report_json
 
-        chosen = pipeline.find_target(target)
-        report = explanation(_spec(spec, inputs, sizes), _options(Effort.none, backend), chosen, html, force)
+        chosen, largest = pipeline.find_target(target), _specs(spec, inputs, sizes, backward)[-1]
+        report = explanation(largest, _options(Effort.none, backend), chosen, html, force)
     sources = dict.fromkeys(kernel.source for kernel in report.kernels if source)
-    _show(json.dumps(report_json(report)) if as_json else "\n\n".join([str(report), *sources]))
+    _show(json.dumps(report.to_json()) if as_json else "\n\n".join([str(report), *sources]))
 
 
 @app.command()
@@ -167,7 +174,7 @@ def bench(
     with _working():
         from nautilus.cli import bench as benching
 
-        results = benching.bench(_spec(spec, inputs, sizes), _options(effort, backend), kernel)
+        results = benching.bench(_specs(spec, inputs, sizes)[-1], _options(effort, backend), kernel)
     _show(json.dumps(asdict(results)) if as_json else results.table())
     raise typer.Exit(results.failed)
 

@@ -81,14 +81,13 @@ def _load_kernel(address: str, spec: Spec, case: Case, device: str) -> Function:
     module = import_file(path)
     name = name or next((each for each in (spec.name, "ModelNew") if hasattr(module, each)), None)
     found: Function = getattr(module, name, None) if name and hasattr(module, name) else find_function(module, name)[1]  # type: ignore[assignment]
-    state = case.function.state_dict() if isinstance(case.function, torch.nn.Module) else {}
     if isinstance(found, type):
         made: Any = spec.case(device, subject=found).function
         with users_code(path):
-            made.load_state_dict(state)
+            made.load_state_dict(case.state, strict=False)
         return made  # type: ignore[no-any-return]
     takes_state = isinstance(case.function, torch.nn.Module) and "state" in inspect.signature(found).parameters
-    return partial(found, state=state) if takes_state else found
+    return partial(found, state=case.state) if takes_state else found
 
 
 def _judge(spec: Spec, case: Case, entrants: list[tuple[Row, Function]]) -> None:

@@ -1,78 +1,95 @@
-"""The kernel file: the generated module, and around it a function with the user's own signature and result."""
+"""The kernel file: the generated modules, and around them a function with the user's own signature and result."""
 
 import ast
 import builtins
 import inspect
 import keyword
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
-from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
+from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from nautilus import codegen
-from nautilus.cli.spec import Case, signature_of
-from nautilus.codegen.liveness import owners
-from nautilus.codegen.text import Names, call_lines, float_literal, indented, size_source, tuple_of
+from nautilus.cli.gradients import Gradients, count_results
+from nautilus.cli.operators import Operator
+from nautilus.cli.spec import Case, Spec, signature_of
+from nautilus.codegen.text import Names, call_lines, docstring, float_literal, indented, tuple_of
 from nautilus.errors import NautilusError
 from nautilus.frontend import Argument, Returned, Traced
-from nautilus.ir.algebra import Call
 from nautilus.ir.expr import Tensor
-from nautilus.ir.tile import Launch, TileProgram
+from nautilus.ir.tile import TileProgram
 from nautilus.tuning.store import digest
 
 MARK = "# Written by `nautilus search`, which will overwrite it."
 MOST_CONSTANT_ELEMENTS = 4096
+_REFUSE_GRADIENTS = """def _refuse_gradients(*inputs):
+    if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs):
+        raise RuntimeError("an input requires a gradient that this file lacks; use torch.no_grad(), or --backward")"""
 
 
 class Wrapper:
-    """Making one raises unless the traced call can be written as a file."""
+    """The call of the kernels for one set of sizes. Making one raises unless the traced call can be written down."""
 
-    def __init__(self, name: str, case: Case, traced: Traced) -> None:
+    def __init__(self, spec: Spec, case: Case, traced: Traced) -> None:
+        self.name, self._spec, self._case, self._traced = spec.name, spec, case, traced
         for cause in traced.breaks:
-            raise NautilusError(f"{name} is not one graph: {cause.reason.partition(chr(10))[0]} ({cause.line})")
+            raise NautilusError(f"{self.name} is not one graph: {cause.reason.partition(chr(10))[0]} ({cause.line})")
         if len(traced.programs) != 1:
-            raise NautilusError(f"{name} computes nothing from its inputs")
-        self._name, self._case, self._traced, self._program = name, case, traced, traced.programs[0]
+            raise NautilusError(f"{self.name} computes nothing from its inputs")
+        self._program, self._results = traced.programs[0], count_results(traced)
+        self.gradients = Gradients.of(traced) if spec.backward else None
         self._signature = signature_of(case.function)
-        self._locals = Names(self._signature.parameters)
-        self._state = self._locals.fresh("state") if isinstance(case.function, torch.nn.Module) else None
-        self._outputs = self._locals.fresh("outputs")
+        self._names = Names([*self._signature.parameters, self.name])
+        self._state = self._names.fresh("state") if isinstance(case.function, torch.nn.Module) else None
+        self._outputs = self._names.fresh("outputs")
         self._constants: list[str] = []
         self._arguments = list(map(self._argument, traced.arguments[0], self._program.inputs))
         self._result = self._text(traced.result)
-        self._checks = [*self._baked_arguments(), *self._named_sizes()]
-        self._parameters = list(self._parameter_list())
+        self.checks = [*self._baked_arguments(), *self._named_sizes()]
+        self.parameters = list(self._parameter_list())
 
     @property
     def usage(self) -> str:
-        call = f"{self._name}({', '.join(self._parameters)})"
-        return f"{call}, where {self._state} is the module's state_dict()" if self._state else call
+        call = f"{self.name}({', '.join(self.parameters)})"
+        return f"{call}, where {self._state} has the module's parameters and buffers by name" if self._state else call
 
-    def file(self, linked: TileProgram, header: str, interpret: bool = False) -> str:
-        launch = Names([*self._signature.parameters, self._name]).fresh(f"launch_{self._name}")
-        module = codegen.module_source(replace(linked, name=launch), interpret, guarded=True, header=header)
-        taken = set(vars(builtins)) | set(_top_level_names(module))
-        name = self._name if self._name not in taken and not keyword.iskeyword(self._name) else f"{launch}_as_given"
-        parts = [module.rstrip(), *self._constants, *_operator(linked, launch, digest(module)[:12])]
-        parts.append("\n".join([*call_lines(f"def {name}", self._parameters, ":"), *indented(self._body(launch))]))
-        if name != self._name:  # under its own name it would hide something that the module needs
-            lines = [f"if name == {self._name!r}:", f"    return {name}", "raise AttributeError(name)"]
-            parts.append("\n".join(["def __getattr__(name):", *indented(lines)]))
-        return f"{MARK}\n" + "\n\n\n".join(parts) + "\n"
+    @property
+    def condition(self) -> str:
+        """Whether no named size is above what these kernels were tuned for."""
+        tests: dict[str, str] = {}
+        for (source, _), given in zip(self._given(), self._spec.inputs, strict=False):
+            for dim, name in given.names.items():
+                tests.setdefault(name, f"{source}.size({dim}) <= {given.shape[dim]}")
+        return " and ".join(tests.values())
 
-    def _body(self, launch: str) -> Iterator[str]:
-        inputs, run = self._locals.fresh("inputs"), self._locals.fresh("run")
-        yield from self._checks
-        yield f"{inputs} = {tuple_of(self._arguments)}"
-        yield f'if torch.is_grad_enabled() and any(getattr(_each, "requires_grad", False) for _each in {inputs}):'
-        yield f"    raise RuntimeError({self._name + ' has no backward pass; call it under torch.no_grad()'!r})"
-        yield f"{run} = _traceable if torch.compiler.is_compiling() else {launch}"
-        yield f"{self._outputs} = {run}(*{inputs})"
-        yield f"return {self._result}"
+    def source(self, programs: Sequence[TileProgram], suffix: str, interpret: bool) -> tuple[list[str], list[str]]:
+        """Top-level statements for the forward and any backward program, and the lines that call them."""
+        parts, entries = [*self._constants], []
+        for program, role, results in zip(programs, ("", "_backward"), (self._results, 0), strict=False):
+            named = replace(program, name=self._names.fresh(f"launch_{self.name}{role}{suffix}"))
+            module, operator = codegen.module_source(named, interpret, guarded=True), Operator(named, results)
+            parts += [*_statements(module), *operator.parts(digest(module)[:12])]
+            entries.append(operator.entry)
+        run = entries[0]
+        if self.gradients:
+            parts.append(self.gradients.source(f"{run}_with_gradients", *entries))
+            run = f"{run}_with_gradients.apply"
+        lacking = [
+            text
+            for place, (text, formal) in enumerate(zip(self._arguments, self._program.inputs, strict=True))
+            if isinstance(formal, Tensor) and formal.dtype.is_floating_point
+            if not (self.gradients and self.gradients.has_gradient(place))
+        ]
+        lines = [*call_lines(f"{self._outputs} = {run}", self._arguments), f"return {self._result}"]
+        return (
+            ([*parts, _REFUSE_GRADIENTS], call_lines("_refuse_gradients", lacking) + lines)
+            if lacking
+            else (parts, lines)
+        )
 
     def _parameter_list(self) -> Iterator[str]:
         bare = [p.replace(annotation=p.empty) for p in self._signature.parameters.values()]
@@ -107,7 +124,7 @@ class Wrapper:
         if source is None:
             return self._constant(argument.value)
         if self._state and source.startswith("self."):
-            if source.removeprefix("self.") not in self._case.function.state_dict():  # type: ignore[attr-defined]
+            if source.removeprefix("self.") not in self._case.state:
                 return self._constant(argument.value)
             return f"{self._state}[{source.removeprefix('self.')!r}]"
         rest = next((p for p in self._signature.parameters.values() if p.kind == p.VAR_POSITIONAL), None)
@@ -119,12 +136,11 @@ class Wrapper:
 
     def _constant(self, value: Any) -> str:
         if not isinstance(value, torch.Tensor) or value.is_meta or value.numel() > MOST_CONSTANT_ELEMENTS:
-            raise NautilusError(f"{self._name} uses a tensor that is not among its arguments; make it one")
-        name = f"_CONSTANT_{len(self._constants)}"
+            raise NautilusError(f"{self.name} uses a tensor that is not among its arguments; make it one")
         device = "cuda" if value.is_cuda or value.ndim else "cpu"
-        self._constants.append(
-            f"{name} = torch.tensor({self._text(value.tolist())}, dtype={value.dtype}, device={device!r})"
-        )
+        text = f"torch.tensor({self._text(value.tolist())}, dtype={value.dtype}, device={device!r})"
+        name = f"_CONSTANT_{digest(text)[:6]}"
+        self._constants.append(f"{name} = {text}")
         return name
 
     def _text(self, value: Any) -> str:
@@ -145,62 +161,44 @@ class Wrapper:
                 return str(value)
         if value is None or type(value) in (bool, int, str):
             return repr(value)
-        raise NautilusError(f"{self._name} takes or returns a {type(value).__name__}, which a kernel file cannot hold")
+        raise NautilusError(f"{self.name} takes or returns a {type(value).__name__}, which a kernel file cannot hold")
+
+
+def kernel_file(built: Mapping[Wrapper, Sequence[TileProgram]], header: str, interpret: bool = False) -> str:
+    """`built` goes from the smallest sizes to the largest, and a call takes the first that is large enough."""
+    last = list(built)[-1]
+    parts, body = ["import torch"], list(last.checks)
+    for number, (wrapper, programs) in enumerate(built.items(), 1):
+        statements, lines = wrapper.source(programs, f"_{number}" * (len(built) > 1), interpret)
+        parts += statements
+        body += lines if wrapper is last else [f"if {wrapper.condition}:", *indented(lines)]
+    parts = list(dict.fromkeys(parts))  # the modules share their supporting code
+    imports = sorted((p for p in parts if p.startswith(("import ", "from "))), key=lambda p: (p.startswith("from "), p))
+    taken = {*vars(builtins), *keyword.kwlist, *_defined_names(parts)}
+    name = last.name if last.name not in taken else f"{last.name}_as_given"
+    parts.append("\n".join([*call_lines(f"def {name}", last.parameters, ":"), *indented(body)]))
+    if name != last.name:  # under its own name it would hide something that the module needs
+        lines = [f"if name == {last.name!r}:", f"    return {name}", "raise AttributeError(name)"]
+        parts.append("\n".join(["def __getattr__(name):", *indented(lines)]))
+    opening = "\n".join([MARK, docstring(header), "", *imports])
+    return "\n\n\n".join([opening, *(part for part in parts if part not in imports)]) + "\n"
 
 
 class _Verbatim(str):
     __repr__ = str.__str__
 
 
-def _top_level_names(module: str) -> Iterator[str]:
+def _statements(module: str) -> Iterator[str]:
+    """Each statement at the top level, with the comments above it."""
+    lines, start = module.split("\n"), 0
     for node in ast.parse(module).body:
+        yield "\n".join(lines[start : node.end_lineno]).strip("\n")
+        start = node.end_lineno or start
+
+
+def _defined_names(parts: Iterable[str]) -> Iterator[str]:
+    for node in ast.parse("\n".join(parts)).body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             yield node.name
         elif isinstance(node, ast.Import | ast.ImportFrom):
             yield from ((alias.asname or alias.name).partition(".")[0] for alias in node.names)
-
-
-def _operator(program: TileProgram, launch: str, unique: str) -> Iterator[str]:
-    """Defines `_traceable`: a custom operator, which torch.compile keeps in its graph, if the signature allows one."""
-    owner, outputs = owners(program), [output for output in program.outputs if isinstance(output, Tensor)]
-    memories = [owner.get(output, output) for output in outputs]
-    symbols = {value for value in program.inputs if isinstance(value, sympy.Symbol)}
-    sizes = [size for output in outputs for size in (*output.shape, *output.strides) if not isinstance(size, int)]
-    if (
-        len(set(memories) - set(program.inputs)) < len(program.outputs)
-        or not all(isinstance(value, Tensor | sympy.Symbol) for value in program.inputs)
-        or not all(size.free_symbols <= symbols for size in sizes)
-    ):
-        yield f"_traceable = torch.compiler.disable({launch})"
-        return
-    written = {owner.get(t, t) for step in program.steps if isinstance(step, Launch) for t in step.writes}
-    written |= {owner.get(t, t) for step in program.steps if isinstance(step, Call) for t in _changed(step)}
-    names = {value: f"a{n}" for n, value in enumerate(program.inputs)}
-    types = [
-        f"Tensor({name}!)" if v in written else "Tensor" if isinstance(v, Tensor) else "SymInt"
-        for v, name in names.items()
-    ]
-    schema = f"({', '.join(map('{} {}'.format, types, names.values()))}) -> {'Tensor[]' if outputs else '()'}"
-    changed = [name for value, name in names.items() if value in written]
-    parameters = ", ".join(names.values())
-    device = next((f"{name}.device" for v, name in names.items() if isinstance(v, Tensor) and not v.on_host), '"cuda"')
-
-    def like(tensor: Tensor) -> str:
-        layout = (
-            tuple_of(size_source(size, names.__getitem__) for size in part) for part in (tensor.shape, tensor.strides)
-        )
-        return f"torch.empty_strided({', '.join(layout)}, dtype={tensor.dtype}, device={device})"
-
-    settings = [repr(f"nautilus_kernels::{launch}_{unique}"), f"mutates_args={changed}", f"schema={schema!r}"]
-    head = [*call_lines("@torch.library.custom_op", settings), f"def _traceable({parameters}):"]
-    yield "\n".join([*head, f"    return list({launch}({parameters})) or None"])
-    fakes = f"[{', '.join(map(like, outputs))}]" if outputs else "None"
-    yield f"@_traceable.register_fake\ndef _({parameters}):\n    return {fakes}"
-
-
-def _changed(call: Call) -> Sequence[Tensor]:
-    """An ATen operator changes an argument if its name ends in `_`, or it has `out`. Any other may."""
-    pure = re.fullmatch(r"torch\.ops\.aten\.\w*[^_]\.\w+", str(call.function)) and "out" not in call.kwargs
-    if call.reason is None:
-        return [leaf for leaf in tree_leaves(call.kwargs) if isinstance(leaf, Tensor)]
-    return [] if pure else call.reads

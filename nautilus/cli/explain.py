@@ -18,8 +18,10 @@ def explanation(spec: Spec, options: Options, target: Target, html: Path | None,
         need_writable(html, MARK, force)
     traced = spec.trace(spec.case("meta"))
     records = Records(pipeline.gpu_of(target), pipeline.setting_for(options, target))
-    parts = [pipeline.untimed(program, records.setting, records.gpu) for program in traced.programs]
-    report = Report.of(parts, target.name)
+    parts = [
+        pipeline.untimed(program, records.setting, records.gpu) for program in (*traced.programs, *traced.backward)
+    ]
+    report = Report.of(parts, target.name, verified=True)
     breaks = [Fallback("graph break", cause.reason, cause.line) for cause in traced.breaks]
     report = replace(report, fallbacks=[*breaks, *report.fallbacks])
     if html:

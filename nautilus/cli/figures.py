@@ -65,7 +65,7 @@ class Plot:
     def __init__(self, extent: Sequence[Point], across: str, up: str, logarithmic_x: bool = False) -> None:
         self._across, self._up, self._logarithmic_x = across, up, logarithmic_x
         xs, ys = zip(*extent, strict=True)
-        self._xs = (min(xs), max(xs)) if logarithmic_x else (0, max(xs) + 1)
+        self._xs: Point = (min(xs), max(xs)) if logarithmic_x else (0, max(xs) + 1)
         self._ys = min(ys) / 1.5, max(ys) * 1.5
 
     def _x(self, value: float) -> float:

@@ -1,5 +1,6 @@
 """The text of `--input` and `--size`."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -21,7 +22,7 @@ _TYPES = {
 _INPUT = re.compile(r"\s*(?:torch\.)?(\w+)\s*\[([^\[\]]*)\]\s*(?:<\s*([0-9][0-9_]{0,24})\s*)?", re.ASCII)
 _NUMBER, _NAME = re.compile(r"\d[\d_]{0,24}", re.ASCII), re.compile(r"[A-Za-z]\w*", re.ASCII)
 _EXAMPLES = "write it as bf16[2,32,4096,128] or i64[8192]<50257"
-MOST_DIMENSIONS, MOST_ELEMENTS = 16, 2**56
+MOST_DIMENSIONS, MOST_ELEMENTS, MOST_COMBINATIONS = 16, 2**56, 16
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,16 @@ class InputType:
         return torch.randint(resize(self.below) if self.below else 2, shape, dtype=self.dtype, device=device)
 
 
-def parse_inputs(inputs: Sequence[str], sizes: Sequence[str] = ()) -> list[InputType]:
-    values = dict(map(_parse_size, sizes))
-    parsed = [parse_input(text, values) for text in inputs]
-    for name in values.keys() - {name for each in parsed for name in each.names.values()}:
+def parse_inputs(inputs: Sequence[str], sizes: Sequence[str] = ()) -> list[list[InputType]]:
+    """The inputs at each combination of the sizes to tune for, from the smallest to the largest."""
+    values: dict[str, set[int]] = {}
+    for name, numbers in map(_parse_size, sizes):
+        values.setdefault(name, set()).update(numbers)
+    if math.prod(map(len, values.values())) > MOST_COMBINATIONS:
+        raise NautilusError(f"--size: one file holds at most {MOST_COMBINATIONS} combinations of sizes")
+    combinations = (dict(zip(values, each, strict=True)) for each in itertools.product(*map(sorted, values.values())))
+    parsed = [[parse_input(text, combination) for text in inputs] for combination in combinations]
+    for name in values.keys() - {name for each in parsed[0] for name in each.names.values()}:
         raise NautilusError(f"--size {name}: no --input has a size of that name")
     return parsed
 
@@ -77,8 +84,11 @@ def parse_input(text: str, sizes: Mapping[str, int]) -> InputType:
     return InputType(dtype, shape, below, {dim: word for dim, word in enumerate(words) if word in sizes})
 
 
-def _parse_size(text: str) -> tuple[str, int]:
-    name, _, number = (part.strip() for part in text.partition("="))
-    if not _NAME.fullmatch(name) or not _NUMBER.fullmatch(number) or (size := int(number.replace("_", ""))) < 2:
-        raise NautilusError(f"--size {text!r}: write it as S=4096, with a size of 2 or more")
-    return name, size
+def _parse_size(text: str) -> tuple[str, list[int]]:
+    name, _, listed = (part.strip() for part in text.partition("="))
+    words = [word.strip() for word in listed.split(",")]
+    # A word with a leading zero is refused, since S=4,096 is a number and not a list.
+    numbers = [int(word.replace("_", "")) if _NUMBER.fullmatch(word) and word[0] != "0" else 0 for word in words]
+    if not _NAME.fullmatch(name) or min(numbers) < 2:
+        raise NautilusError(f"--size {text!r}: write it as S=4096 or S=512,4096, with sizes of 2 or more")
+    return name, numbers

@@ -27,11 +27,11 @@ class Truth:
     @classmethod
     def of(cls, case: Case) -> "Truth":
         args = tree_map(copy_of, case.args)
-        results = tree_leaves(case.function(*args))
+        results = tree_leaves(case.run(args))
         eager = [*results, *tree_leaves(args)]
         try:
             wide = case.widened()
-            exact = tree_leaves((wide.function(*wide.args), wide.args))
+            exact = tree_leaves((wide.run(wide.args), wide.args))
         except RuntimeError:  # the function names its types, or the wider call does not fit in memory
             exact = eager
         return cls(eager, exact, len(results), tree_leaves(tree_map(copy_of, case.args)))

@@ -1,7 +1,7 @@
 """With no GPU to run on: the chosen schedule at small sizes, on the CPU, against eager."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,13 +9,14 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from nautilus import codegen, pipeline, runtime
+from nautilus.cli.gradients import Gradients
 from nautilus.cli.judge import Truth
 from nautilus.cli.problems import UserCodeFailed
 from nautilus.cli.spec import Case, Spec
 from nautilus.errors import InternalError, Unsupported
 from nautilus.frontend import Argument, Returned, Traced
 from nautilus.ir import tile_evaluate
-from nautilus.ir.algebra import Definition
+from nautilus.ir.algebra import Definition, Program
 from nautilus.ir.expr import Tensor, walk
 from nautilus.ir.link import link
 from nautilus.ir.space import Choice, Decision, Plan, Setting, Site, Space, Stage
@@ -25,20 +26,19 @@ from nautilus.schedules.stage import StageSearch
 from nautilus.tuning.builds import label
 from nautilus.tuning.proposals import Grid
 
-LONGEST_KEPT, MOST_ELEMENTS, MOST_TERMS, MOST_BLOCKS = 256, 1 << 24, 1 << 31, 600
+LONGEST_KEPT, MOST_ELEMENTS, MOST_TERMS, MOST_BLOCKS = 256, 1 << 24, 1 << 31, 2500
 
 
-def rehearse(spec: Spec, case: Case, compiled: Compiled, setting: Setting) -> str:
+def rehearse(spec: Spec, case: Case, parts: Sequence[Compiled], setting: Setting) -> str:
     """Says what was checked. Raises if the result is wrong."""
     for sizes in _shrinkings(case):
         with suppress(UserCodeFailed, Unsupported):  # the spec has sizes of its own, or is still too large
-            return _rehearse(spec, sizes, compiled, setting)
+            return _rehearse(spec, sizes, parts, setting)
     return "Not checked: the spec does not run at smaller sizes, and is too large for the interpreter at its own."
 
 
 def _tensors(case: Case) -> list[torch.Tensor]:
-    state = case.function.state_dict() if isinstance(case.function, torch.nn.Module) else {}
-    return [leaf for leaf in tree_leaves((case.args, dict(state))) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves((case.args, case.state)) if isinstance(leaf, torch.Tensor)]
 
 
 def _shrinkings(case: Case) -> Iterator[Mapping[int, int]]:
@@ -56,43 +56,55 @@ def _shrinkings(case: Case) -> Iterator[Mapping[int, int]]:
     yield from (sizes for n, sizes in enumerate(attempts) if sizes not in attempts[:n])
 
 
-def _rehearse(spec: Spec, sizes: Mapping[int, int], compiled: Compiled, setting: Setting) -> str:
+def _rehearse(spec: Spec, sizes: Mapping[int, int], parts: Sequence[Compiled], setting: Setting) -> str:
     if sum(tensor.numel() for tensor in _tensors(spec.case("meta", sizes))) > MOST_ELEMENTS:
         raise Unsupported("too large")
     case = spec.case("cpu", sizes)
     traced = spec.trace(case, named_sizes=False)
-    if len(traced.programs) != 1 or _terms(traced) > MOST_TERMS:
+    programs = [*traced.programs, *traced.backward]
+    if len(programs) != len(parts) or max(map(_terms, programs)) > MOST_TERMS:
         raise Unsupported("too large")
-    program = traced.programs[0]
+    small = [_scheduled_like(program, part, setting) for program, part in zip(programs, parts, strict=True)]
+    places, functions = zip(*(_runner(linked) for linked, _ in small), strict=True)
+    with torch.no_grad(), torch.random.fork_rng([]):
+        state = torch.get_rng_state()
+        truth = Truth.of(case)
+        torch.set_rng_state(state)
+        complaint = truth.complaint(_result(case, traced, functions), case.args)
+    shapes = ", ".join(str(list(leaf.shape)) for leaf in tree_leaves(case.args) if isinstance(leaf, torch.Tensor))
+    if complaint:
+        raise InternalError(f"at sizes {shapes} the schedule is wrong: {complaint}. This is a bug in Nautilus.")
+    what = "the same schedule" if all(same for _, same in small) else "the nearest schedule that exists at small sizes"
+    return f"Checked {what} against eager in {' and '.join(dict.fromkeys(places))}, at sizes {shapes}."
+
+
+def _scheduled_like(program: Program, original: Compiled, setting: Setting) -> tuple[TileProgram, bool]:
+    """The program with the original's decisions as far as they carry over, and whether all did."""
     pieces = pipeline.search(program, setting)
-    sites, originals = ([p.space for p in each if isinstance(p, Site)] for each in (pieces, compiled.pieces))
+    sites, originals = ([p.space for p in each if isinstance(p, Site)] for each in (pieces, original.pieces))
     wanted = (
-        dict(zip(sites, map(compiled.decisions.get, originals), strict=True)) if len(sites) == len(originals) else {}
+        dict(zip(sites, map(original.decisions.get, originals), strict=True)) if len(sites) == len(originals) else {}
     )
     decisions = {space: _likest(space, wanted.get(space), setting) for space in dict.fromkeys(sites)}
     linked = link(program, pieces, decisions)
     if sum(program.bucket.typical(kernel.blocks) for kernel in linked.kernels) > MOST_BLOCKS * len(sites):
         raise Unsupported("too large")
-    where, run = _runner(linked)
-    with torch.no_grad(), torch.random.fork_rng([]):
-        state = torch.get_rng_state()
-        truth = Truth.of(case)
-        torch.set_rng_state(state)
-        outputs = run(*(_passed(a, formal) for a, formal in zip(traced.arguments[0], program.inputs, strict=True)))
+    return linked, all(_named(decision) == _named(wanted.get(space)) for space, decision in decisions.items())
 
-    def result(leaf: object) -> object:
-        return outputs[leaf.position] if isinstance(leaf, Returned) else getattr(leaf, "value", leaf)
 
-    shapes = ", ".join(str(list(leaf.shape)) for leaf in tree_leaves(case.args) if isinstance(leaf, torch.Tensor))
-    if complaint := truth.complaint(tree_map(result, traced.result), case.args):
-        raise InternalError(f"at sizes {shapes} the schedule is wrong: {complaint}. This is a bug in Nautilus.")
-    others = [
-        " | ".join(map(label, decision.choices))
-        for space, decision in decisions.items()
-        if _named(decision) != _named(wanted.get(space))
-    ]
-    what = f"the nearest schedule that exists at small sizes ({'; '.join(others)})" if others else "the same schedule"
-    return f"Checked {what} against eager in {where}, at sizes {shapes}."
+def _result(case: Case, traced: Traced, functions: Sequence[Callable[..., Any]]) -> Any:
+    """What `case.run` gives, from our forward and backward functions."""
+    arguments = traced.arguments[0]
+    outputs = functions[0](*map(_passed, arguments, traced.programs[0].inputs))
+    result = tree_map(
+        lambda leaf: outputs[leaf.position] if isinstance(leaf, Returned) else getattr(leaf, "value", leaf),
+        traced.result,
+    )
+    if not traced.backward:
+        return result
+    gradients = functions[1](*Gradients.of(traced).arguments(outputs))
+    found = {id(argument.value): gradient for argument, gradient in zip(arguments, gradients, strict=False)}
+    return result, [found.get(id(tensor)) for tensor in case.learners(case.args)]
 
 
 def _passed(argument: Argument, formal: object) -> object:
@@ -100,8 +112,8 @@ def _passed(argument: Argument, formal: object) -> object:
     return torch.tensor(argument.value, dtype=torch.float64) if by_value else argument.value
 
 
-def _terms(traced: Traced) -> int:
-    nodes = walk(*(step.body for step in traced.programs[0].steps if isinstance(step, Definition)))
+def _terms(program: Program) -> int:
+    nodes = walk(*(step.body for step in program.steps if isinstance(step, Definition)))
     return max((math.prod(int(axis.size) for axis in node.free) for node in nodes), default=0)
 
 

@@ -6,14 +6,14 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from nautilus.cli.inputs import InputType
 from nautilus.cli.problems import UserCodeFailed
@@ -119,12 +119,41 @@ def _moved(tensor: torch.Tensor, device: str) -> torch.Tensor:
     return memory_of(tensor).to(device).as_strided(tensor.shape, tensor.stride())
 
 
+def upstream(result: torch.Tensor) -> torch.Tensor:
+    """A made-up gradient of a result, whose values are the same in every floating type."""
+    generator = torch.Generator(result.device).manual_seed(0)
+    return torch.randint(-64, 65, result.shape, generator=generator, device=result.device, dtype=result.dtype) / 32
+
+
 @dataclass(frozen=True)
 class Case:
-    """Something to call, and its arguments."""
+    """Something to call, and its arguments. For a backward pass, `learning` has the leaves that get a gradient."""
 
     function: Callable[..., Any]
     args: list[Any]
+    learning: Sequence[int] | None = None
+
+    @property
+    def state(self) -> dict[str, torch.Tensor]:
+        """A module's parameters and buffers."""
+        if not isinstance(self.function, torch.nn.Module):
+            return {}
+        kinds = self.function.named_parameters, self.function.named_buffers
+        return {name: tensor for named in kinds for name, tensor in named(remove_duplicate=False)}
+
+    def learners(self, args: list[Any]) -> list[torch.Tensor]:
+        leaves = tree_leaves(args)
+        parameters = (tensor for tensor in self.state.values() if tensor.requires_grad)
+        return [*(leaves[place].requires_grad_() for place in self.learning or ()), *parameters]
+
+    def run(self, args: list[Any]) -> Any:
+        """Eager's result, and for a backward pass also the gradient of each learner."""
+        if self.learning is None:
+            return self.function(*args)
+        with torch.enable_grad():
+            learners, result = self.learners(args), self.function(*args)
+        ends = list(dict.fromkeys(leaf for leaf in tree_leaves(result) if getattr(leaf, "requires_grad", False)))
+        return result, torch.autograd.grad(ends, learners, list(map(upstream, ends)), allow_unused=True)
 
     def widened(self) -> "Case":
         wider = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
@@ -135,7 +164,7 @@ class Case:
         function = self.function
         if isinstance(function, torch.nn.Module):
             function = copy.deepcopy(function)._apply(widen)
-        return Case(function, tree_map_only(torch.Tensor, widen, self.args))
+        return replace(self, function=function, args=tree_map_only(torch.Tensor, widen, self.args))
 
 
 @dataclass(frozen=True)
@@ -147,9 +176,10 @@ class Spec:
     module: ModuleType
     subject: Any
     inputs: Sequence[InputType]
+    backward: bool = False
 
     @classmethod
-    def load(cls, address: str, inputs: Sequence[InputType]) -> "Spec":
+    def load(cls, address: str, inputs: Sequence[InputType] = (), backward: bool = False) -> "Spec":
         path, wanted = split_address(address)
         module = import_file(path)
         name, subject = find_function(module, wanted)
@@ -157,7 +187,7 @@ class Spec:
             raise NautilusError(f"{path.name} has no get_inputs(); add one, or describe each argument with --input")
         if isinstance(subject, type) and not issubclass(subject, torch.nn.Module):
             raise NautilusError(f"{name} is neither a function nor a torch.nn.Module")
-        return cls(path, identifier(path.stem) if name == "Model" else name, module, subject, inputs)
+        return cls(path, identifier(path.stem) if name == "Model" else name, module, subject, inputs, backward)
 
     def case(self, device: str, sizes: Mapping[int, int] | None = None, subject: Any = None) -> Case:
         """On the meta device nothing is allocated, unless the spec needs the values of its tensors to make them."""
@@ -174,12 +204,16 @@ class Spec:
                     made = self._make("cpu", sizes, subject or self.subject)
         function, args = made
         if isinstance(function, torch.nn.Module):
-            function = copy.deepcopy(function).to(device).eval().requires_grad_(False)
+            function = copy.deepcopy(function).to(device).train(self.backward)
+            function = function if self.backward else function.requires_grad_(False)
         try:
             signature_of(function).bind(*args)
         except TypeError as error:
             raise NautilusError(f"{self.name} cannot take {len(args)} inputs: {error}") from None
-        return Case(function, tree_map_only(torch.Tensor, lambda tensor: _moved(tensor, device), args))
+        moved = tree_map_only(torch.Tensor, lambda tensor: _moved(tensor, device), args)
+        case = Case(function, moved, _learning(args) if self.backward else None)
+        case.learners(moved)
+        return case
 
     def _make(self, device: str, sizes: Mapping[int, int], subject: Any) -> tuple[Any, list[Any]]:
         if isinstance(subject, type):
@@ -206,6 +240,13 @@ class Spec:
             if "ConstraintViolation" in f"{type(error)}{error}" or "Constraints violated" in str(error):
                 raise NautilusError(f"a named size cannot vary freely: {' '.join(lines[1:2])}") from error
             raise
+
+
+def _learning(args: list[Any]) -> list[int]:
+    """The leaves that the spec marks as needing a gradient, or else all floating ones."""
+    leaves = enumerate(tree_leaves(args))
+    floating = {place: leaf for place, leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.is_floating_point()}
+    return [place for place, leaf in floating.items() if leaf.requires_grad] or list(floating)
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:

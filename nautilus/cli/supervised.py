@@ -11,7 +11,7 @@ from pathlib import Path
 from nautilus.cli.supervisor import BEGAN, CRASHED, RUNNING
 from nautilus.ir.space import Choice
 from nautilus.tuning.shared import SharedLedger
-from nautilus.tuning.store import write_atomically
+from nautilus.tuning.store import digest, write_atomically
 from nautilus.tuning.trials import Trial
 
 
@@ -20,20 +20,20 @@ class SupervisedLedger(SharedLedger):
         super().__init__(storage)
         self._folder = folder
         self._crashed = [Trial.from_json(json.loads(note.read_text())) for note in folder.glob(f"{CRASHED}*")]
+        self._untold: list[Trial] = []
 
-    @property
-    def began(self) -> float | None:
-        """When an earlier child began to tune, on the monotonic clock."""
-        return float((self._folder / BEGAN).read_text()) if (self._folder / BEGAN).exists() else None
-
-    def open(self, regions: Sequence[str]) -> None:
+    def open(self, regions: Sequence[str]) -> float:
         super().open(regions)
-        write_atomically(self._folder / BEGAN, str(self.began or time.monotonic()))
+        self._untold = list(self._crashed)
         for trial in self._crashed:
             self.finish(trial)
+        note = self._folder / f"{BEGAN}{digest(*regions)}"
+        if not note.exists():
+            write_atomically(note, str(time.monotonic()))
+        return time.monotonic() - float(note.read_text())
 
     def news(self) -> tuple[list[Trial], list[tuple[str, str]]]:
-        (finished, claimed), crashed, self._crashed = super().news(), self._crashed, []
+        (finished, claimed), crashed, self._untold = super().news(), self._untold, []
         return finished + crashed, claimed
 
     @contextmanager

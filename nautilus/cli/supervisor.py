@@ -16,7 +16,7 @@ from pathlib import Path
 from nautilus.cli.problems import DEVICE_LOST
 from nautilus.errors import NautilusError
 
-RUNNING, BEGAN, CRASHED = "running.json", "began", "crashed-"
+RUNNING, BEGAN, CRASHED = "running.json", "began-", "crashed-"
 MOST_STARTS, HANG_SECONDS = 12, 60.0
 
 

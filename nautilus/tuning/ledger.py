@@ -12,8 +12,9 @@ class Ledger:
 
     seed = 0
 
-    def open(self, regions: Sequence[str]) -> None:
-        """Join the search for the regions with these record names."""
+    def open(self, regions: Sequence[str]) -> float:
+        """Join the search for the regions with these record names. Gives the seconds of budget already used up."""
+        return 0.0
 
     def news(self) -> tuple[list[Trial], list[tuple[str, str]]]:
         """The trials that others have finished since the last call, and the stages and labels that they hold now."""

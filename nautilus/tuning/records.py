@@ -52,7 +52,8 @@ class Record:
             and (given["us"] is None or is_time(given["us"]))
         ):
             raise ValueError("a field of a tuning record is missing or malformed")
-        return cls(**given | {name: tuple(map(Trial.from_json, given[name])) for name in ("winners", "trials")})
+        given |= {name: tuple(map(Trial.from_json, given[name])) for name in ("winners", "trials")}
+        return cls(**given)
 
     def replayed(self, space: Space) -> Decision | None:
         """The decision that won, if the space still holds it."""

@@ -79,7 +79,7 @@ class Rig:
         return self._gates[subject]
 
     def prepare_a_gate(self, spaces: Sequence[Space]) -> bool:
-        """Compute one reference that will be needed, if any is missing. This is work for while the builders are busy."""
+        """Compute one reference that will be needed, if any is missing: work for while the builders are busy."""
         space = next((space for space in spaces if space not in self._gates), None)
         if space:
             self.gate(space)

@@ -1,14 +1,15 @@
 """One search shared by several workers, or resumed by a later one, through Optuna's storage."""
 
 import os
+import re
 import socket
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import optuna
-from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.storages.journal import JournalFileBackend, JournalFileSymlinkLock, JournalStorage
 
 from nautilus.errors import NautilusError
 from nautilus.ir.space import Choice
@@ -18,7 +19,8 @@ from nautilus.tuning.proposals import quiet_study
 from nautilus.tuning.store import Shelf, digest, log
 from nautilus.tuning.trials import Trial
 
-CLAIM_SECONDS, ATTEMPTS = 120.0, 3
+CLAIM_SECONDS, ATTEMPTS = 120.0, 4
+LOCK_SECONDS = 5  # after which the lock of a journal is taken from a worker that was killed
 
 
 class SharedLedger(Ledger):
@@ -33,34 +35,47 @@ class SharedLedger(Ledger):
         self._held: dict[tuple[str, str], optuna.Trial] = {}
         self._seen: set[int] = set()
 
-    def open(self, regions: Sequence[str]) -> None:
-        name = f"nautilus-{digest(*regions)}"
+    def open(self, regions: Sequence[str]) -> float:
+        self._study, self._held, self._seen = None, {}, set()
         for attempt in range(1, ATTEMPTS + 1):  # workers that start together race to make a database's tables
             try:
-                sampler = optuna.samplers.RandomSampler()  # never asked: each worker has its own proposals
-                self._study = quiet_study(
-                    storage=self._opened(name), study_name=name, load_if_exists=True, sampler=sampler
-                )
-                return
+                self._study = self._joined(f"nautilus-{digest(*regions)}")
+                break
             except Exception as error:
                 if self._storage is None:
                     log.info("this search cannot be resumed: %s", error)
-                    return
+                    break
                 if attempt == ATTEMPTS:
-                    cause = str(error.__cause__ or error).strip().partition("\n")[0]
-                    raise NautilusError(f"cannot use --storage: {cause}") from error
+                    raise NautilusError(f"cannot use --storage: {_cause(error)}") from error
                 time.sleep(0.2 + self.seed % 100 / 200)
+        return 0.0
 
-    def _opened(self, name: str) -> Any:
-        if self._storage and "://" in self._storage:
-            return self._storage
-        if not self._storage:
+    def _joined(self, name: str) -> Any:
+        storage: Any = self._storage
+        if storage is None:
             Shelf("searches").folder.mkdir(mode=0o700, exist_ok=True)
-        return JournalStorage(JournalFileBackend(self._storage or str(Shelf("searches").folder / f"{name}.log")))
+            storage = str(Shelf("searches").folder / f"{name}.log")
+        if "://" not in storage:
+            storage = JournalStorage(JournalFileBackend(storage, JournalFileSymlinkLock(storage, LOCK_SECONDS)))
+        else:  # SQLAlchemy's default driver differs between its versions
+            storage = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", storage)
+        sampler = optuna.samplers.RandomSampler()  # never asked: each worker has its own proposals
+        return quiet_study(storage=storage, study_name=name, load_if_exists=True, sampler=sampler)
+
+    @contextmanager
+    def _or_alone(self) -> Iterator[None]:
+        """A full disk or a database that goes away must not cost the search."""
+        try:
+            yield
+        except Exception as error:
+            self._study = None
+            log.warning("the search goes on, but is no longer shared or saved: %s", _cause(error))
 
     def news(self) -> tuple[list[Trial], list[tuple[str, str]]]:
-        finished, claimed = [], []
-        for entry in self._study.get_trials(deepcopy=False) if self._study else ():
+        finished, claimed, entries = [], [], []
+        with self._or_alone():
+            entries = self._study.get_trials(deepcopy=False) if self._study else []
+        for entry in entries:
             if entry.number in self._seen:
                 continue
             match entry.user_attrs:
@@ -74,17 +89,25 @@ class SharedLedger(Ledger):
         return finished, claimed
 
     def claim(self, stage: str, choice: Choice) -> None:
-        if self._study:
-            entry = self._held[stage, label(choice)] = self._study.ask()
-            self._seen.add(entry.number)
-            entry.set_user_attr("claim", [stage, label(choice), socket.gethostname(), os.getpid(), time.time()])
+        with self._or_alone():
+            if self._study:
+                entry = self._held[stage, label(choice)] = self._study.ask()
+                self._seen.add(entry.number)
+                entry.set_user_attr("claim", [stage, label(choice), socket.gethostname(), os.getpid(), time.time()])
 
     def finish(self, trial: Trial) -> None:
-        if self._study:
-            entry = self._held.pop((trial.stage, trial.label), None) or self._study.ask()
-            self._seen.add(entry.number)
-            entry.set_user_attr("trial", trial.to_json())
-            self._study.tell(entry, trial.us, None if trial.us else optuna.trial.TrialState.FAIL)
+        with self._or_alone():
+            if self._study:
+                entry = self._held.pop((trial.stage, trial.label), None) or self._study.ask()
+                self._seen.add(entry.number)
+                entry.set_user_attr("trial", trial.to_json())
+                self._study.tell(entry, trial.us, None if trial.us else optuna.trial.TrialState.FAIL)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error.__cause__, ModuleNotFoundError) and error.__cause__.name == "psycopg":
+        return "PostgreSQL needs `pip install 'nautilus-compiler[postgres]'`"
+    return str(error.__cause__ or error).strip().partition("\n")[0]
 
 
 def _is_alive(process: int) -> bool:

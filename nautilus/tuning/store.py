@@ -32,8 +32,8 @@ def toolchain() -> str:
     package = Path(__file__).parent.parent
     # The stages are links in a checkout, which a recursive glob does not follow.
     folders = [path for path in package.iterdir() if path.is_dir() and path.name != "cli"]
-    files = [*package.glob("*.py"), *(file for folder in folders for file in folder.rglob("*.py"))]
-    ours = digest(*(file.read_bytes() for file in sorted(files)))
+    files = [*package.glob("*.py"), *(file for folder in folders for file in folder.rglob("*"))]
+    ours = digest(*(file.read_bytes() for file in sorted(files) if file.suffix in (".py", ".cuh")))
     return f"torch {torch.__version__}, triton {triton.__version__}, nautilus {version()}+{ours[:12]}"
 
 

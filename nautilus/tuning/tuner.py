@@ -129,7 +129,7 @@ class Tuner:
         for trial in self._known.trials:
             if trial.outcome in LASTING and trial.stage in self._contests:
                 self._contests[trial.stage].remember(trial)
-        self._control.ledger.open([self._records.name(space) for space in self._counts])
+        self._began -= self._control.ledger.open([self._records.name(space) for space in self._counts])
         self._catch_up()
 
     def _catch_up(self) -> None:

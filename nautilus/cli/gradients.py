@@ -1,0 +1,95 @@
+"""A traced call's backward pass: how it is fed from the forward pass, and the autograd function that joins the two."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch.utils._pytree import tree_leaves
+
+from nautilus.cli.spec import upstream
+from nautilus.codegen.text import indented, tuple_of
+from nautilus.errors import NautilusError
+from nautilus.frontend import Returned, Traced
+from nautilus.ir.algebra import Program
+from nautilus.ir.evaluate import Memory
+from nautilus.ir.expr import Tensor
+from nautilus.ir.sizes import contiguous_strides
+
+
+def count_results(traced: Traced) -> int:
+    """How many of the forward program's outputs, from the first on, the function returns."""
+    positions = {leaf.position for leaf in tree_leaves(traced.result) if isinstance(leaf, Returned)}
+    others = len(traced.programs[0].outputs) > len(positions) and not traced.backward
+    if others or positions != set(range(len(positions))):
+        raise NautilusError(f"{traced.name} changes more than its tensors' values, which a kernel file cannot do")
+    return len(positions)
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """`backward` takes the forward outputs at `saved`, then the gradients of those at `floating`.
+
+    It gives a gradient, or None, for each input of `forward`.
+    """
+
+    forward: Program
+    backward: Program
+    results: int
+    saved: tuple[int, ...]
+    floating: tuple[int, ...]
+
+    @classmethod
+    def of(cls, traced: Traced) -> Self:
+        if not traced.backward:
+            raise NautilusError(f"--backward: no result of {traced.name} has a gradient")
+        forward, backward, results = traced.programs[0], traced.backward[0], count_results(traced)
+        outputs = forward.outputs
+        saved = sorted(range(results, len(outputs)), key=lambda at: isinstance(outputs[at], Tensor))  # sizes first
+        floating = [at for at, v in enumerate(outputs[:results]) if isinstance(v, Tensor) and v.dtype.is_floating_point]
+
+        def kinds(program: Program, values: Sequence[object]) -> list[object]:
+            typical = program.bucket.typical
+            return [isinstance(v, Tensor) and (v.dtype, *map(typical, v.shape)) for v in values]
+
+        if kinds(forward, [outputs[at] for at in (*saved, *floating)]) != kinds(backward, backward.inputs):
+            raise NautilusError(
+                f"--backward needs each floating result of {traced.name} to be a new tensor that has a gradient"
+            )
+        return cls(forward, backward, results, tuple(saved), tuple(floating))
+
+    def arguments(self, outputs: Sequence[Any]) -> list[Any]:
+        """For `backward`, from the outputs of `forward` and made-up gradients."""
+        given = [*(outputs[at] for at in self.saved), *(upstream(outputs[at]) for at in self.floating)]
+        memory, count = Memory(self.backward.inputs, given), len(self.saved)
+        formals = (formal for formal in self.backward.inputs[count:] if isinstance(formal, Tensor))
+        return given[:count] + [memory.allocate(f).copy_(g) for f, g in zip(formals, given[count:], strict=True)]
+
+    def has_gradient(self, place: int) -> bool:
+        return place < len(self.backward.outputs) and self.backward.outputs[place] is not None
+
+    def source(self, name: str, forward: str, backward: str) -> str:
+        """A `torch.autograd.Function`, given the names of the functions that run the two programs."""
+        inputs = ", ".join(f"a{n}" for n in range(len(self.forward.inputs)))
+        gradients = ", ".join(f"gradient{n}" for n in range(self.results))
+        methods = [
+            *("@staticmethod", f"def forward(ctx, {inputs}):", *indented(self._forward(f"{forward}({inputs})")), ""),
+            *("@staticmethod", f"def backward(ctx, {gradients}):", *indented(self._backward(backward))),
+        ]
+        return "\n".join(map(str.rstrip, [f"class {name}(torch.autograd.Function):", *indented(methods)]))
+
+    def _forward(self, call: str) -> Iterator[str]:
+        tensors = [at for at in self.saved if isinstance(self.forward.outputs[at], Tensor)]
+        yield f"outputs = {call}"
+        yield f"ctx.sizes = {tuple_of(f'outputs[{at}]' for at in self.saved if at not in tensors)}"
+        yield f"ctx.save_for_backward({', '.join(f'outputs[{at}]' for at in tensors)})"
+        yield f"return outputs[:{self.results}]"
+
+    def _backward(self, function: str) -> Iterator[str]:
+        given = ["*ctx.sizes", "*ctx.saved_tensors"]
+        for at, formal in zip(self.floating, self.backward.inputs[len(self.saved) :], strict=True):
+            plain = isinstance(formal, Tensor) and formal.strides == contiguous_strides(formal.shape)
+            given.append(f"gradient{at}" + ".contiguous()" * plain)
+        yield "if torch.is_grad_enabled():"
+        yield '    raise RuntimeError("these kernels have no second derivative")'
+        constants = len(self.forward.inputs) - len(self.backward.outputs)
+        yield f"return {function}({', '.join(given)})" + f" + {(None,) * constants}" * bool(constants)
