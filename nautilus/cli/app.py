@@ -176,7 +176,7 @@ def bench(
 
         results = benching.bench(_specs(spec, inputs, sizes)[-1], _options(effort, backend), kernel)
     _show(json.dumps(asdict(results)) if as_json else results.table())
-    raise typer.Exit(results.failed)
+    raise typer.Exit(results.status)
 
 
 @cache_app.callback(invoke_without_command=True)

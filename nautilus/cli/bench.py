@@ -37,9 +37,9 @@ class Results:
     rows: list[Row]
 
     @property
-    def failed(self) -> bool:
-        """Whether the last contender, which is the one on trial, is wrong."""
-        return self.rows[-1].complaint is not None
+    def status(self) -> int:
+        """1 if the last contender, which is the one on trial, is wrong."""
+        return int(self.rows[-1].complaint is not None)
 
     def table(self) -> Table:
         title = f"{self.gpu}: the floor is {self.floor_us:.1f} µs" if self.gpu else "No GPU, so nothing was timed"
@@ -82,10 +82,11 @@ def _load_kernel(address: str, spec: Spec, case: Case, device: str) -> Function:
     name = name or next((each for each in (spec.name, "ModelNew") if hasattr(module, each)), None)
     found: Function = getattr(module, name, None) if name and hasattr(module, name) else find_function(module, name)[1]  # type: ignore[assignment]
     if isinstance(found, type):
-        made: Any = spec.case(device, subject=found).function
+        made = spec.case(device, subject=found)  # from the same seed, which serves weights under other names
         with users_code(path):
-            made.load_state_dict(case.state, strict=False)
-        return made  # type: ignore[no-any-return]
+            for key in made.state.keys() & case.state.keys():
+                made.state[key].copy_(case.state[key])
+        return made.function
     takes_state = isinstance(case.function, torch.nn.Module) and "state" in inspect.signature(found).parameters
     return partial(found, state=case.state) if takes_state else found
 

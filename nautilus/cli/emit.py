@@ -69,9 +69,10 @@ class Wrapper:
     def source(self, programs: Sequence[TileProgram], suffix: str, interpret: bool) -> tuple[list[str], list[str]]:
         """Top-level statements for the forward and any backward program, and the lines that call them."""
         parts, entries = [*self._constants], []
-        for program, role, results in zip(programs, ("", "_backward"), (self._results, 0), strict=False):
+        passes = zip(programs, ("", "_backward"), (self._results, 0), self._integers(), strict=False)
+        for program, role, results, integers in passes:
             named = replace(program, name=self._names.fresh(f"launch_{self.name}{role}{suffix}"))
-            module, operator = codegen.module_source(named, interpret, guarded=True), Operator(named, results)
+            module, operator = codegen.module_source(named, interpret, guarded=True), Operator(named, results, integers)
             parts += [*_statements(module), *operator.parts(digest(module)[:12])]
             entries.append(operator.entry)
         run = entries[0]
@@ -90,6 +91,16 @@ class Wrapper:
             if lacking
             else (parts, lines)
         )
+
+    def _integers(self) -> Iterator[list[object]]:
+        """The inputs of each pass that are integers, which a program does not say of two sizes that must be equal."""
+        pairs = zip(self._program.inputs, self._traced.arguments[0], strict=True)
+        forward: list[object] = [formal for formal, argument in pairs if type(argument.value) is int]
+        yield forward
+        if self.gradients:
+            saved = (self._program.outputs[at] for at in self.gradients.saved)
+            links = zip(self.gradients.backward.inputs, saved, strict=False)
+            yield [formal for formal, value in links if value in forward or isinstance(value, int | sympy.Expr)]
 
     def _parameter_list(self) -> Iterator[str]:
         bare = [p.replace(annotation=p.empty) for p in self._signature.parameters.values()]

@@ -20,7 +20,8 @@ _TYPES = {
     **{name: getattr(torch, name) for name in ("half", "float", "double", "int", "long")},
 }
 _INPUT = re.compile(r"\s*(?:torch\.)?(\w+)\s*\[([^\[\]]*)\]\s*(?:<\s*([0-9][0-9_]{0,24})\s*)?", re.ASCII)
-_NUMBER, _NAME = re.compile(r"\d[\d_]{0,24}", re.ASCII), re.compile(r"[A-Za-z]\w*", re.ASCII)
+_NUMBER = re.compile(r"0|[1-9][0-9_]{0,24}")  # with no leading zero, so that 4,096 is not taken for two sizes
+_NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
 _EXAMPLES = "write it as bf16[2,32,4096,128] or i64[8192]<50257"
 MOST_DIMENSIONS, MOST_ELEMENTS, MOST_COMBINATIONS = 16, 2**56, 16
 
@@ -87,8 +88,7 @@ def parse_input(text: str, sizes: Mapping[str, int]) -> InputType:
 def _parse_size(text: str) -> tuple[str, list[int]]:
     name, _, listed = (part.strip() for part in text.partition("="))
     words = [word.strip() for word in listed.split(",")]
-    # A word with a leading zero is refused, since S=4,096 is a number and not a list.
-    numbers = [int(word.replace("_", "")) if _NUMBER.fullmatch(word) and word[0] != "0" else 0 for word in words]
+    numbers = [int(word.replace("_", "")) if _NUMBER.fullmatch(word) else 0 for word in words]
     if not _NAME.fullmatch(name) or min(numbers) < 2:
         raise NautilusError(f"--size {text!r}: write it as S=4096 or S=512,4096, with sizes of 2 or more")
     return name, numbers

@@ -1,7 +1,7 @@
 """What lets `torch.compile` keep a kernel file's launches in its graph: a custom operator around each."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import sympy
 from torch.utils._pytree import tree_leaves
@@ -19,9 +19,13 @@ _SEPARATE = '''def _separate(tensor, span):
 
 
 class Operator:
-    """Source for `entry`, which does as `program` does. The user sees the first `results` of its outputs."""
+    """Source for `entry`, which does as `program` does.
 
-    def __init__(self, program: TileProgram, results: int) -> None:
+    The user sees the first `results` of its outputs. `integers` has the inputs that are known to be integers.
+    """
+
+    def __init__(self, program: TileProgram, results: int, integers: Collection[object]) -> None:
+        self._integers = integers
         self._program, self._results, self._owner = program, results, owners(program)
         self._names = {value: f"a{n}" for n, value in enumerate(program.inputs)}
         self._parameters = ", ".join(self._names.values())
@@ -53,7 +57,7 @@ class Operator:
         sizes = [*program.outputs, *(size for tensor in self._made for size in (*tensor.shape, *tensor.strides))]
         return (
             not any(tensor in program.outputs[: self._results] for tensor in self._shared)
-            and not any(isinstance(value, Opaque) for value in (*program.inputs, *program.outputs))
+            and all(v in self._integers for v in (*program.inputs, *program.outputs) if isinstance(v, Opaque))
             and all(size.free_symbols <= self._names.keys() for size in sizes if isinstance(size, sympy.Expr))
         )
 
@@ -86,6 +90,8 @@ class Operator:
         return list(map(like, self._made))
 
     def _output(self, value: object) -> str:
+        if isinstance(value, Opaque):
+            return self._names[value]
         if isinstance(value, Tensor):
             return self._names.get(value) or "made" + f"[{self._made.index(value)}]" * (len(self._made) > 1)
         if isinstance(value, float):

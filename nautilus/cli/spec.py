@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import logging
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -231,15 +233,31 @@ class Spec:
             for dim in each.names:
                 # With a range, Dynamo refuses a function that would be traced otherwise anywhere within it.
                 torch._dynamo.mark_dynamic(tensor, dim, min=2, max=max(power_of_two_above(each.shape[dim]), 3))
+        logging.disable(logging.ERROR)  # PyTorch logs a traceback of its own for an error that it then raises
         try:
             return trace(case.function, case.args)
         except Exception as error:
-            with users_code(self.path):
+            failure = error
+        finally:
+            logging.disable(logging.NOTSET)
+        self._run_eagerly(case)
+        if "ConstraintViolation" in f"{type(failure)}{failure}" or "Constraints violated" in str(failure):
+            lines = [line.strip(" -") for line in str(failure).splitlines()]
+            raise NautilusError(f"a named size cannot vary freely: {' '.join(lines[1:2])}") from failure
+        raise failure
+
+    def _run_eagerly(self, case: Case) -> None:
+        with users_code(self.path):
+            try:
                 case.function(*case.args)
-            lines = [line.strip(" -") for line in str(error).splitlines()]
-            if "ConstraintViolation" in f"{type(error)}{error}" or "Constraints violated" in str(error):
-                raise NautilusError(f"a named size cannot vary freely: {' '.join(lines[1:2])}") from error
-            raise
+            except RuntimeError as error:
+                frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename == str(self.path)]
+                if frames and re.search(r"meta tensor|register_meta|Meta kernel", str(error)):
+                    where = f"{self.path.name}:{frames[-1].lineno}: {frames[-1].line}"
+                    raise NautilusError(
+                        f"{self.name} is not one graph: it looks at a tensor's values ({where})"
+                    ) from None
+                raise
 
 
 def _learning(args: list[Any]) -> list[int]:

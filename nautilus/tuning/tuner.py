@@ -244,7 +244,8 @@ class Tuner:
     def _try(self, contest: Contest, build: Build) -> None:
         stage, choice = contest.stage, build.choice
         if failure := build.failure:
-            self._hear(contest, choice, "lost" if isinstance(failure, Lost) else "unbuildable", detail=str(failure))
+            passing = isinstance(failure, Lost) or "[Errno " in str(failure)  # such as a full disk
+            self._hear(contest, choice, "lost" if passing else "unbuildable", detail=str(failure))
             return
         used = build.resources
         detail = f"{used.registers} registers, {used.spill_bytes} bytes spilled, {used.shared_bytes} shared"

@@ -20,6 +20,10 @@ from nautilus.tuning.tuner import Control, Tuner
 SETTING = Setting(DEFAULT, "triton")
 
 
+def row_sums(x):
+    return (x * x).sum(-1)
+
+
 def prefers_four_warps(kernel):
     return 50.0 + 10 * abs(kernel.knobs["warps"] - 4)
 
@@ -102,7 +106,19 @@ class Searched:
     def tune(self, machine, *args, **settings):
         return list(self.tuner(machine, *args, **settings).run(self.program, self.args).values())
 
+    def record(self):
+        return Records(Simulated.name, self.setting).find(self.spaces[0])
 
-def with_kernels(program, change):
-    steps = (replace(s, kernel=change(s.kernel)) if hasattr(s, "kernel") else s for s in program.steps)
+
+def without_last_block(program):
+    """A fault that generators really make: the grid is one block short."""
+
+    def shortened(kernel):
+        return replace(kernel, blocks=kernel.blocks - 1)
+
+    steps = (replace(s, kernel=shortened(s.kernel)) if hasattr(s, "kernel") else s for s in program.steps)
     return replace(program, steps=tuple(steps))
+
+
+def warps_of(program):
+    return program.kernels[0].knobs["warps"]

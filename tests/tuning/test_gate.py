@@ -1,0 +1,116 @@
+import re
+
+import pytest
+import torch
+
+from nautilus import codegen, runtime
+from nautilus.errors import InternalError
+from nautilus.ir.evaluate import Memory
+from nautilus.tuning.gate import Gate
+from nautilus.tuning.inputs import arguments
+from tests.tuning.machines import Searched, Simulated, warps_of, without_last_block
+from tests.workloads import small
+
+
+def gate_of(function, *args):
+    searched = Searched(function, *args)
+    region, memory = searched.spaces[0].program, Memory(searched.program.inputs, searched.args)
+    return Gate(region, arguments(region, memory), "ieee", memory.device)
+
+
+def into_empty(function):
+    return lambda *args: [torch.empty_like(result := function(*args)).copy_(result)]
+
+
+class Interpreting(Simulated):
+    """Runs the generated Triton itself, after `fault` has changed it."""
+
+    def __init__(self, fault):
+        super().__init__(seconds_a_trial=1.5)
+        self._fault = fault
+
+    def load(self, program):
+        source = self._fault(codegen.module_source(program, interpret=True), program)
+        timed, real = super().load(program), runtime.load(source, program.name, interpret=True)
+        return lambda *args: (real if self._spent is None else timed)(*args)
+
+
+def adding_one(source):
+    broken, count = re.subn(r"(tl\.store\([^,]+, )", r"\g<1>0.01 + 1.001 * ", source)
+    assert count
+    return broken
+
+
+def test_a_broken_generator_is_caught_and_its_fastest_kernel_loses(rows):
+    machine = Interpreting(lambda source, program: adding_one(source) if warps_of(program) == 4 else source)
+    machine.seconds_a_trial = 0.4
+    with pytest.warns(UserWarning, match="rows are wrong. This is a bug in Nautilus"):
+        (decision,) = rows.tune(machine)
+    assert decision.choices[0].knobs["warps"] != 4
+    assert {trial.knobs["warps"] for trial in rows.record().trials if trial.outcome == "wrong"} == {4}
+
+
+def test_if_every_candidate_is_wrong_none_is_used(rows):
+    with pytest.warns(UserWarning, match="Nautilus dropped"), pytest.raises(InternalError, match="no candidate"):
+        rows.tune(Simulated(sabotage=without_last_block))
+    assert rows.record().plan is None
+
+
+def softmax(x):
+    return x.softmax(-1)
+
+
+def variance(x):
+    return x.var(-1, correction=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "faulty", "complaint"),
+    [
+        (softmax, lambda x: x.exp() / x.exp().sum(-1, keepdim=True), "on (huge|offset) inputs"),
+        (softmax, lambda x: softmax(x).bfloat16().float(), "on fresh inputs"),
+        (softmax, lambda x: softmax(x).index_fill(0, torch.tensor(5), 1 / 300), "1 of 6 sampled rows"),
+        (variance, lambda x: (x * x).mean(-1) - x.mean(-1) ** 2, "on offset inputs"),
+    ],
+    ids=["no maximum", "a narrow type", "one row", "cancellation"],
+)
+def test_a_subtle_fault_is_caught_where_eager_passes(function, faulty, complaint):
+    gate = gate_of(function, torch.randn(6, 300))
+    assert gate.complaint(into_empty(function)) is None
+    assert re.search(complaint, gate.complaint(into_empty(faulty)))
+
+
+def test_one_unwritten_element_is_caught_even_outside_the_sample():
+    def all_but_one(x):
+        result = torch.empty_like(x)
+        result[:400], result[401:], result[400, 1:] = x[:400] + 1, x[401:] + 1, x[400, 1:] + 1
+        return [result]
+
+    assert "never written" in gate_of(lambda x: x + 1, torch.randn(1000, 1000)).complaint(all_but_one)
+
+
+def test_a_remembered_result_is_caught():
+    x = torch.randn(6, 300)
+    assert "fresh" in gate_of(softmax, x).complaint(into_empty(lambda _: softmax(x)))
+
+
+def test_integer_inputs_stay_the_callers():
+    def pick(table, places):
+        return table[places] * 2
+
+    table, places, seen = torch.randn(9, 8), torch.randint(9, (5,)), []
+
+    def spy(*args):
+        seen.append(sorted(args, key=lambda arg: arg.is_floating_point()))
+        return [pick(*seen[-1][::-1])]
+
+    assert gate_of(pick, table, places).complaint(spy) is None
+    assert len(seen) == 3
+    assert all(torch.equal(given, places) and not torch.equal(drawn, table) for given, drawn in seen)
+
+
+@pytest.mark.filterwarnings("error:Nautilus dropped")
+@pytest.mark.parametrize("name", ["decode_int4_kv", "linear_kl", "sinkhorn_step", "nearest_centroid"])
+def test_right_kernels_pass(name):
+    function, args = small(name)
+    assert all(decision.measured_us for decision in Searched(function, *args).tune(Simulated(seconds_a_trial=2)))

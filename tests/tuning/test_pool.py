@@ -1,0 +1,35 @@
+import os
+import time
+from functools import partial
+
+import pytest
+
+from nautilus.errors import Unsupported
+from nautilus.tuning.builds import Builder
+from nautilus.tuning.pool import Lost, Pool, shared_pool
+from tests.tuning.machines import SETTING, Unbuilt
+
+
+def test_a_failure_a_crash_and_a_hang_each_cost_one_job():
+    pool = Pool(1, job_seconds=1)
+    jobs = [partial(int, "x"), os.getpid, os.abort, partial(time.sleep, 600), partial(print, "noise"), os.getpid]
+    failed, first, crashed, hung, noisy, last = map(pool.submit, jobs)
+    with pytest.raises(Unsupported, match="invalid literal"):
+        failed.result()
+    assert isinstance(crashed.exception(), Lost)
+    assert "timed out" in str(hung.exception())
+    assert noisy.result() is None
+    assert len({os.getpid(), first.result(), last.result()}) == 3
+
+
+def test_if_workers_cannot_start_the_cost_models_pick_is_built_here(rows):
+    builder = Builder(SETTING.target, Pool(1, ["no_such_module:prepare"]), Unbuilt)
+    (decision,) = builder.model_picks(rows.spaces).values()
+    assert decision.choices[0] == decision.plan.stages[0].choices[0]
+
+
+def test_the_shared_workers_build_real_kernels(rows):
+    stage = rows.spaces[0].plans[0].stages[0]
+    build = Builder(SETTING.target, shared_pool()).start(stage, stage.choices[0])
+    assert build.failure is None
+    assert build.resources.registers > 0
