@@ -38,6 +38,7 @@ class KernelCode:
     parameters: tuple[Parameter, ...]
     describe: str
     support: Support
+    aligned: frozenset[Tensor] = frozenset()  # what is passed by address, and must be aligned to 16 bytes too
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,9 @@ class Survey:
         fetches = [node for node in nodes if isinstance(node, Fetch)]
         self.fetched = {fetch.tensor for fetch in fetches}
         self.stored = {statement.tensor for statement in every if isinstance(statement, Store)}
+        self.dots = [node for node in nodes if isinstance(node, Dot)]
         # The row and column axes of each dot's result.
-        sides = [self.sides(node) for node in reversed(nodes) if isinstance(node, Dot)]
+        sides = map(self.sides, reversed(self.dots))
         self.products: dict[frozenset[Axis], tuple[Axis, ...]] = {frozenset(pair): pair for pair in sides}
         # Divisions whose result is made a whole number, which an error in the last place would change by one.
         assigned: dict[Expr, Expr] = {s.var: s.value for s in every if isinstance(s, Assign)}

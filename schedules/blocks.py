@@ -48,7 +48,8 @@ class _Builder:
         self.steps: dict[Var, Expr] = {}
         self.finished: dict[Reduce, Expr] = {}
         self.opened: dict[Reduce, list[tuple[Axis, Expr]]] = {}
-        self.tiles = Rewriter(self._reduction, self._masked)
+        self.loaded: set[Expr] = set()
+        self.tiles = Rewriter(self._reduction, self._tiled)
 
     def order(self) -> list[Axis]:
         axes = [axis for axis, role in self.roles.items() if role != Role.POINT]
@@ -61,6 +62,7 @@ class _Builder:
     def plan_loops(self, roots: list[Expr]) -> None:
         """Give a loop to each reduction that can start once the axes of `roots` are set. Repairs let it join others."""
         passes: list[_Pass] = []
+        self.loaded.update(*map(_fetches, roots))
         pass_of: dict[Reduce, _Pass] = {}
         for member in self._looped(roots):
             needed = [pass_of[other] for other in self._looped([member.body])]
@@ -110,16 +112,25 @@ class _Builder:
         return axis
 
     def _open(self, node: Reduce) -> list[tuple[Axis, Expr]]:
-        """The body of a whole reduction over axes of the block. Equal sizes share an axis, and so share tiles."""
+        """The body of a whole reduction over axes of the block. Reductions share axes, and so share tiles."""
         if node not in self.opened:
             self.opened[node] = []
             start: Size = 0
             for size in _pieces(node):
-                whole = (a for a, role in self.roles.items() if role == Role.WHOLE and a.size == size)
-                axis = next((a for a in whole if a not in node.free), None) or self._new_axis("k", size, Role.WHOLE)
-                self.opened[node].append((axis, substitute(node.body, {node.axis: axis + start})))
+                axis = self._whole_axis(node, size, start)
+                body = substitute(node.body, {node.axis: axis + start})
+                self.opened[node].append((axis, body))
+                self.loaded.update(_fetches(body))
                 start += size
         return self.opened[node]
+
+    def _whole_axis(self, node: Reduce, size: Size, start: Size) -> Axis:
+        """The axis of that size along which most of the body is loaded already. An output's serves only if some is."""
+        alike = [a for a, role in self.roles.items() if role == Role.WHOLE and a.size == size and a not in node.free]
+        bodies = {axis: _fetches(substitute(node.body, {node.axis: axis + start})) for axis in alike}
+        shared = {axis: sum(axis in fetch.free for fetch in bodies[axis] & self.loaded) for axis in alike}
+        fitting = (axis for axis in alike if shared[axis] or axis not in self.layout.roles)
+        return max(fitting, key=shared.__getitem__, default=None) or self._new_axis("k", size, Role.WHOLE)
 
     def _reduction(self, node: Expr) -> Expr | None:
         if is_map(node, "div") and (ratio := self._cancelled(*node.args)):
@@ -145,7 +156,9 @@ class _Builder:
             return None
         return top.args[1] / bottom.args[1] if top.args[0] is bottom.args[0] and is_map(top.args[0], "exp2") else None
 
-    def _masked(self, node: Expr) -> Expr:
+    def _tiled(self, node: Expr) -> Expr:
+        if is_map(node, "add") and all(isinstance(arg, Dot) and arg.free == node.free for arg in node.args):
+            return accumulated("sum", *node.args)
         return node.with_args((node.offset, node.mask & self.inside(node))) if isinstance(node, Fetch) else node
 
     def _collapsed(self, reducer: str, axis: Axis, body: Expr, operands: torch.dtype | None) -> Expr:
@@ -160,6 +173,10 @@ class _Builder:
 
     def _size_of(self, axis: Axis) -> int:
         return self.bucket.typical(axis.size)
+
+
+def _fetches(expr: Expr) -> set[Expr]:
+    return {node for node in walk(expr) if isinstance(node, Fetch)}
 
 
 def _padded(tile: Expr, axis: Axis, neutral: bool | int | float) -> Expr:

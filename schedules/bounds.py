@@ -4,10 +4,11 @@ import math
 from collections.abc import Collection, Iterable
 
 from nautilus.ir.algebra import Program
-from nautilus.ir.expr import Axis, Expr, Reduce, Tensor
+from nautilus.ir.expr import Axis, Expr, Reduce, Tensor, is_map, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.space import Setting
-from nautilus.schedules.cost import LANES, LAUNCH_US, SECTOR, contiguous_axis
+from nautilus.ir.strides import contiguous_axis
+from nautilus.schedules.cost import EARLY_LAUNCH_US, LANES, SECTOR
 from nautilus.schedules.nest import Nest
 from nautilus.schedules.products import sides
 
@@ -25,8 +26,11 @@ def memory_floor_us(stage: Program, nest: Nest, setting: Setting) -> float:
     return sum(touched.values()) / setting.target.bytes_per_us
 
 
-def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting: Setting) -> float:
-    """With only `tiled` spread over tiles, what does not depend on another axis is done again for each index of it."""
+def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting: Setting, share: float) -> float:
+    """With only `tiled` spread over tiles, what does not depend on another axis is done again for each index of it.
+
+    Masks leave at least `share` of the work.
+    """
     target, points = setting.target, [axis for axis in nest.axes if axis not in tiled]
 
     def again(node: Expr) -> float:
@@ -43,8 +47,17 @@ def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting
     for tensor, offset in accesses:
         width = SECTOR if contiguous_axis(offset) in points else tensor.dtype.itemsize
         traffic = max(traffic, _volume(offset.free, bucket) * again(offset) * width)
-    masked = 0.25  # loop bounds may hide much of the work
-    return LAUNCH_US + masked * max(work, traffic / target.cache_bytes_per_us)
+    return EARLY_LAUNCH_US + share * max(work, traffic / target.cache_bytes_per_us)
+
+
+def may_skip(nest: Nest) -> bool:
+    """Whether a mask might give a loop bounds."""
+    selects = ((r.axis, node.args[0]) for r in nest.reductions for node in walk(r) if is_map(node, "where"))
+    return any(axis in condition.free and not _compares_reals(condition) for axis, condition in selects)
+
+
+def _compares_reals(condition: Expr) -> bool:
+    return any(node.dtype.is_floating_point for node in walk(condition))
 
 
 def _on_tensor_cores(node: Reduce, points: list[Axis]) -> bool:

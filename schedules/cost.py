@@ -12,17 +12,18 @@ import numpy as np
 import torch
 
 from nautilus.ir.affine import linear
-from nautilus.ir.build import const, substitute
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_map, walk
-from nautilus.ir.graph import Fold, Role
+from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, walk
+from nautilus.ir.graph import Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.space import Choice
+from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Collapse, Dot, Var
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.products import stored_value
 
-LAUNCH_US, MEMORY_LATENCY_US, BARRIER_US, BLOCK_START_US = 1.0, 0.55, 0.03, 0.08
+LAUNCH_US, EARLY_LAUNCH_US = 1.5, 1.0  # a CUDA kernel starts up while the one before it ends
+MEMORY_LATENCY_US, BARRIER_US, BLOCK_START_US = 0.6, 0.03, 0.08
 LANES, SPECIAL_LANES, PROCESSOR_BYTES = 128, 16, 64  # in one processor, each cycle
 SMALL_TABLE = 4096  # bytes that stay in a processor's own cache
 SECTOR = 32  # the fewest bytes that a read moves
@@ -31,24 +32,17 @@ MOST_MEMBERS, CHOICES_KEPT, SLOWEST_KEPT = 12000, 500, 2.5
 Array = Any
 
 
-def contiguous_axis(offset: Expr) -> Axis | None:
-    """The axis along which addresses are consecutive, at least in runs."""
-    for atom, stride in linear(offset).terms.items():
-        if isinstance(stride, int) and abs(stride) <= 4:
-            if isinstance(atom, Axis):
-                return atom
-            if is_map(atom, "mod", "floordiv") and (inner := contiguous_axis(atom.args[0])):
-                return inner
-    return None
-
-
 def matrix_rate(dtype: torch.dtype, products: str, target: Target) -> float:
     return target.matrix_flops_per_us / (1 if dtype.itemsize == 2 else 2 if products == "tf32" else 8)
 
 
-def _softly_larger(a: Array, b: Array) -> Array:
+def softly_larger(a: Array, b: Array) -> Array:
     """Near the larger of two overlapping times, yet still better for shortening the smaller."""
     return (a**4 + b**4) ** 0.25
+
+
+def largest(values: Iterable[Array]) -> Array:
+    return reduce(np.maximum, values, 0.0)
 
 
 def _times(factors: Iterable[Array]) -> Array:
@@ -56,6 +50,8 @@ def _times(factors: Iterable[Array]) -> Array:
 
 
 class Model:
+    launch_us = LAUNCH_US
+
     def __init__(self, family: Family, knobs: Mapping[str, Array], target: Target) -> None:
         self.family, self.graph, self.knobs, self.target = family, family.graph, knobs, target
         self.size = family.bucket.typical
@@ -69,27 +65,16 @@ class Model:
             if fold is family.split:
                 self.invalid = np.ceil(self.steps[fold.axis] / self.parts) * (self.parts - 1) >= self.steps[fold.axis]
                 self.steps[fold.axis] = np.ceil(self.steps[fold.axis] / self.parts)
-            if (share := self._visible_share(fold)) < 1:
+            if (share := family.visible_share(fold)) < 1:
                 self.steps[fold.axis] = np.minimum(self.steps[fold.axis] * share + 1, self.steps[fold.axis])
         self.fetches = [node for node in self.graph.nodes if isinstance(node, Fetch)]
+        self.accesses = [(f.tensor, f.offset) for f in self.fetches] + [(s.tensor, s.offset) for s in self.graph.stores]
         self.operands = {side: dot for dot in family.dots for side in dot.args[:2]}
         self.staged = {
             node
             for node in walk(*self.operands, enter=_is_map)
             if isinstance(node, Fetch) and len(self.span(node)) == 2
         }
-
-    def _visible_share(self, fold: Fold) -> float:
-        visible, length = self.family.visibility[fold].visible, self.size(fold.axis.size)
-
-        def at(bound: Expr | None, place: float, otherwise: int) -> int:
-            if bound is None:
-                return otherwise
-            value = substitute(bound, {axis: const(int(self.size(axis.size) * place)) for axis in bound.free})
-            return min(max(self.size(value.value), 0), length) if isinstance(value, Const) else otherwise
-
-        seen = [at(visible.last, place, length) - at(visible.first, place, 0) for place in (0.25, 0.75)]
-        return max(sum(seen), 1) / 2 / max(length, 1)
 
     def span(self, node: Expr) -> list[Axis]:
         return [axis for axis in node.free if self.graph.roles[axis] != Role.POINT]
@@ -111,10 +96,14 @@ class Model:
         run = width * (self.tiles[along] if along else 1)
         moved = real * self.repeats(offset) * width * (np.maximum(SECTOR / run, 1) + SECTOR / 4 / run)
         whole = self.size(tensor.span) * width
-        if not all(isinstance(atom, Axis) for atom in linear(offset).terms):
-            distinct = min(whole / width / _times(self.size(axis.size) for axis in offset.free), 1)
-            moved = moved * max(distinct, 1 / 16)
+        moved = moved * self._distinct_share(offset, tensor)
         return np.minimum(moved, whole) if whole <= SMALL_TABLE else moved
+
+    def _distinct_share(self, offset: Expr, tensor: Tensor) -> float:
+        """The share of an access's elements that differ, where its offset divides or looks up."""
+        if all(isinstance(atom, Axis) for atom in linear(offset).terms):
+            return 1.0
+        return float(np.clip(self.size(tensor.span) / _times(self.size(axis.size) for axis in offset.free), 1 / 16, 1))
 
     def registers(self) -> Array:
         """For each thread: the states, what stays live across loops, and the widest value in flight."""
@@ -196,7 +185,7 @@ class Model:
                     plain = plain + self.elements(state.var) * self.repeats(fold.axis)
         copies = sum(self.elements(f) * f.dtype.itemsize / 4 * self.repeats(f) for f in self.fetches)
         plain = plain + copies * np.where(self.knobs.get("tma", 0), 0.1, 0.6) + 30 * self.threads
-        return _softly_larger(plain / LANES, special / SPECIAL_LANES) / self.target.cycles_per_us
+        return softly_larger(plain / LANES, special / SPECIAL_LANES) / self.target.cycles_per_us
 
     def start_us(self) -> Array:
         return MEMORY_LATENCY_US + BLOCK_START_US + 0.3 * self.knobs.get("tma", 0)
@@ -227,16 +216,15 @@ class Model:
 
     def memory_us(self, resident: Array) -> tuple[Array, Array]:
         """The time of all blocks in device memory, and of one block in the cache."""
-        accesses = [(f.tensor, f.offset) for f in self.fetches] + [(s.tensor, s.offset) for s in self.graph.stores]
         by_tensor: dict[Any, Array] = {}
-        for tensor, offset in accesses:
+        for tensor, offset in self.accesses:
             by_tensor[tensor] = by_tensor.get(tensor, 0.0) + self.moved_bytes(tensor, offset)
         moved = sum(by_tensor.values())
         live = moved * np.minimum(resident * self.target.processors, self.blocks)
         device: Array = 0.0
         for tensor, own in by_tensor.items():
             once = self.size(tensor.span) * tensor.dtype.itemsize
-            passes = len({self.loops(offset.free) for t, offset in accesses if t is tensor})
+            passes = len({self.loops(offset.free) for t, offset in self.accesses if t is tensor})
             if self.family.uneven:  # in order of length, neighbouring blocks no longer read the same
                 passes += self.knobs["longest_first"] * (once > self.target.cache_bytes) * 8
             missed = np.clip(live / self.target.cache_bytes - 0.5, 0, 1) * (passes - 1)
@@ -267,7 +255,7 @@ class Model:
         # Few warps cannot fill a processor, nor hide one's arithmetic behind another's products.
         arithmetic = arithmetic * np.maximum(6 / warps, 1)
         busy = np.maximum(matrix, arithmetic) + np.minimum(matrix, arithmetic) * (1 - self.hidden_share(warps))
-        busy = _softly_larger(busy, cache) + self.between_blocks_us() * (resident == 1) * (each > 1)
+        busy = softly_larger(busy, cache) + self.between_blocks_us() * (resident == 1) * (each > 1)
         waves = np.maximum(self.blocks / (target.processors * resident), 1)
         # The last blocks leave memory idle, and threads that hold many registers overlap their loads badly.
         device = device * (
@@ -275,8 +263,8 @@ class Model:
         )
         device = device * (1 + 0.02 * np.abs(np.log2(self.knobs["warps"] / 6)))
         waves = (waves + np.ceil(waves)) / 2
-        on_chip = _softly_larger(each * busy, waves * (self.waiting_us() + busy * 0.25))
-        return np.where(fits, LAUNCH_US + _softly_larger(device, on_chip) + self.merge_us(), np.inf)
+        on_chip = softly_larger(each * busy, waves * (self.waiting_us() + busy * 0.25))
+        return np.where(fits, self.launch_us + softly_larger(device, on_chip) + self.merge_us(), np.inf)
 
 
 def _is_map(node: Expr) -> bool:

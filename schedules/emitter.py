@@ -10,6 +10,7 @@ import torch
 from nautilus.ir.build import FALSE, TRUE, Rewriter, apply, joined
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, in_order, is_map, walk
 from nautilus.ir.tile import (
+    Across,
     Assign,
     Check,
     Collapse,
@@ -152,6 +153,8 @@ def _hint(node: Expr) -> str:
         return f"{node.tensor.name}_tile"
     if isinstance(node, Collapse):
         return f"{node.op}_{node.axis.name}"
+    if isinstance(node, Across):
+        return f"team_{node.op}"
     return "product" if isinstance(node, Dot) else "t"
 
 

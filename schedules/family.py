@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
-from nautilus.ir.build import TRUE
-from nautilus.ir.expr import Axis, Expr, is_map, walk
+import torch
+
+from nautilus.ir.build import TRUE, const, substitute
+from nautilus.ir.expr import Axis, Const, Expr, is_map, walk
 from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.sizes import Bucket, power_of_two_above
 from nautilus.ir.target import Target
@@ -17,6 +19,7 @@ from nautilus.schedules.masks import Visibility, visibility
 from nautilus.schedules.nest import Nest
 
 SPLIT = "split"  # the knob that counts the parts of a split reduction, and the axis that numbers them
+MEMBER = "member"  # the axis that numbers the blocks of a team
 SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 16384
 
 
@@ -25,6 +28,7 @@ class Family:
     """With a `split`, blocks share that fold's loop and store its states. A second kernel takes `merge_us` to finish."""
 
     backend: ClassVar[Literal["triton", "cuda"]] = "triton"
+    label: ClassVar[str] = "triton"
 
     nest: Nest
     graph: Graph
@@ -35,7 +39,7 @@ class Family:
     @cached_property
     def name(self) -> str:
         roles = [f"{axis.name}:{role}" for axis, role in self.graph.roles.items() if role != Role.POINT]
-        return " ".join([self.backend, *roles, *([SPLIT] if self.split else [])])
+        return " ".join([self.label, *roles, *([SPLIT] if self.split else [])])
 
     @cached_property
     def dots(self) -> list[Dot]:
@@ -49,6 +53,28 @@ class Family:
     @cached_property
     def visibility(self) -> dict[Fold, Visibility]:
         return {fold: visibility(self.graph, fold) for fold in self.graph.live_folds}
+
+    def visible_share(self, fold: Fold) -> float:
+        """About how much of a fold's axis its bounds leave."""
+        size, visible = self.bucket.typical, self.visibility[fold].visible
+        length = size(fold.axis.size)
+
+        def at(bound: Expr | None, place: float, otherwise: int) -> int:
+            if bound is None:
+                return otherwise
+            value = substitute(bound, {axis: const(int(size(axis.size) * place)) for axis in bound.free})
+            return min(max(size(value.value), 0), length) if isinstance(value, Const) else otherwise
+
+        seen = [at(visible.last, place, length) - at(visible.first, place, 0) for place in (0.25, 0.75)]
+        return max(sum(seen), 1) / 2 / max(length, 1)
+
+    @cached_property
+    def shared_axes(self) -> frozenset[Axis]:
+        """The axes of which each member of a team takes a share."""
+        return frozenset()
+
+    def team(self, knobs: Mapping[str, Any]) -> Any:
+        return 1
 
     @cached_property
     def uneven(self) -> set[Axis]:
@@ -107,8 +133,11 @@ class Family:
             around[fold.axis] = frozenset(loops).union(*(around[axis] for axis in loops))
         return around
 
+    def smallest_matrix(self, axis: Axis) -> int:
+        return SMALLEST_MATRIX
+
     def covering_tile(self, axis: Axis) -> int:
-        least = SMALLEST_MATRIX if axis in self.matrix_axes else 1 if self.graph.roles[axis] == Role.TILED else 2
+        least = self.smallest_matrix(axis) if axis in self.matrix_axes else 1 + (self.graph.roles[axis] != Role.TILED)
         return max(power_of_two_above(self.bucket.largest(axis.size)), least)
 
     def tile(self, axis: Axis, knobs: Mapping[str, Any]) -> Any:
@@ -127,16 +156,19 @@ class Family:
             found["tma"] = [0, 1]
         if not self.dots:
             found["stream"] = [0, 1]
-        if any(self.visibility[f].clear.bounded or self._may_overhang(f.axis, found) for f in self.peelable):
-            found["peel"] = [1, 0]
-        if any(seen.needed is not TRUE for seen in self.visibility.values()):
-            found["skip"] = [0, 1]
-        if self.uneven:
-            found["longest_first"] = [1, 0]
+        found |= self.mask_knobs(found)
         if self.split:
             most = self.bucket.typical(self.split.axis.size) // SMALLEST_MATRIX
             found[SPLIT] = [n for n in (2, 3, 4, 8, 16, 32, 64, 128, 256, 1024) if n <= max(most, 2)]
         return found
+
+    def mask_knobs(self, tiles: Mapping[str, list[int]]) -> dict[str, list[int]]:
+        wanted = {
+            "peel": any(self.visibility[f].clear.bounded or self._may_overhang(f.axis, tiles) for f in self.peelable),
+            "skip": any(seen.needed is not TRUE for seen in self.visibility.values()),
+            "longest_first": bool(self.uneven),
+        }
+        return {knob: [0, 1] if knob == "skip" else [1, 0] for knob, matters in wanted.items() if matters}
 
     def _may_overhang(self, axis: Axis, knobs: Mapping[str, list[int]]) -> bool:
         return not isinstance(axis.size, int) or axis.size % knobs[self.knob_of(axis)][-1] != 0
@@ -152,3 +184,29 @@ class Family:
         if self.graph.roles[axis] != Role.TILED:
             least = max(least, min(32, most // 2))
         return [1 << n for n in range(most.bit_length()) if 1 << n >= least]
+
+
+@dataclass(frozen=True, eq=False)
+class CudaFamily(Family):
+    backend: ClassVar = "cuda"
+
+    @cached_property
+    def row(self) -> Axis:
+        return next(axis for axis, role in self.graph.roles.items() if role != Role.POINT)
+
+    @cached_property
+    def lanewise(self) -> set[State]:
+        return set()  # the generator itself puts off joining lanes
+
+    def obstacle(self, target: Target) -> str | None:
+        """Why the CUDA generator cannot serve this graph, if that shows before it has numbers."""
+        if target.capability != (9, 0):
+            return f"it serves sm_90a, not {target.name}"
+        types = {node.dtype for node in self.graph.nodes if node.dtype.is_floating_point}
+        if others := types - {torch.float32, torch.bfloat16, torch.float16}:
+            return f"it does not handle {min(map(str, others))}"
+        if any(dot.args[0].dtype.itemsize != 2 for dot in self.dots):
+            return "it serves only bfloat16 and float16 matrix products"
+        if any(self.graph.roles[self.row] != Role.TILED or self.row not in dot.args[0].free for dot in self.dots):
+            return "the products do not all have the same rows"
+        return None

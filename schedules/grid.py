@@ -8,7 +8,7 @@ from nautilus.ir.expr import Axis, Expr, Fetch
 from nautilus.ir.graph import Graph, Role
 from nautilus.ir.sizes import Size, ceil_div, exact_quotient, product
 from nautilus.ir.tile import BLOCK
-from nautilus.schedules.family import Family
+from nautilus.schedules.family import MEMBER, Family
 
 BAND = 16  # tiles of one axis that neighbouring blocks cover, so that both operands of a product stay in the cache
 
@@ -21,12 +21,14 @@ def block_starts(
     counts = {axis: ceil_div(axis.size, tiles[axis]) for axis in axes}
     fetches = [node for node in graph.nodes if isinstance(node, Fetch)]
     strides = linear(graph.stores[0].offset).terms
-    paired = graph.axes(Role.TILED)[:1] if knobs.get("cluster", 1) > 1 or knobs.get("run", 0) > 1 else []
+    in_pairs = not family.shared_axes and max(knobs.get("cluster", 1), knobs.get("run", 0)) > 1
+    paired = graph.axes(Role.TILED)[:1] if in_pairs else []
 
     def slowness(axis: Axis) -> tuple[object, ...]:
         sharing = (fetch for fetch in fetches if axis not in fetch.free)
         shared = sum(size(_reach(fetch, graph, tiles)) * fetch.dtype.itemsize for fetch in sharing)
         return (
+            axis.name != MEMBER,
             counts[axis] == 1,
             bool(knobs.get("longest_first")) and axis in family.uneven,
             axis not in paired,
@@ -65,4 +67,4 @@ def _banded(place: Expr, rows: Size, columns: Size) -> tuple[Expr, Expr]:
 
 def _reach(fetch: Fetch, graph: Graph, tiles: Mapping[Axis, int]) -> Size:
     """The elements that one block reads."""
-    return product(axis.size if graph.roles[axis] in (Role.LOOP, Role.SWEEP) else tiles[axis] for axis in fetch.free)
+    return product(tiles[axis] if graph.roles[axis] in (Role.POINT, Role.TILED) else axis.size for axis in fetch.free)

@@ -11,26 +11,59 @@ from nautilus.ir.expr import Axis, Const, Expr, in_order, is_map, tensors_read
 from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.ops import REDUCERS, identity
 from nautilus.ir.sizes import Bucket, ceil_div, exact_quotient
-from nautilus.ir.tile import BLOCK, Assign, Collapse, Enter, Inside, Kernel, Loop, Store, Var, When
+from nautilus.ir.tile import BLOCK, Across, Assign, Collapse, Enter, Inside, Kernel, Loop, Store, Var, When
 from nautilus.schedules.blocks import accumulated
 from nautilus.schedules.emitter import Emitter, contracted, tidied
-from nautilus.schedules.family import SPLIT, Family
+from nautilus.schedules.family import MEMBER, SPLIT, Family
 from nautilus.schedules.grid import block_starts
 
-GENERATOR_KNOBS = ("warps", "stages", "tma", "stream", "overlap", "turns", "lazy", "cluster", "run")
+GENERATOR_KNOBS = (
+    "warps",
+    "stages",
+    "tma",
+    "stream",
+    "overlap",
+    "turns",
+    "lazy",
+    "cluster",
+    "run",
+    "warpwise",
+    "resident",
+)
 
 
 class _Lowering:
     def __init__(self, family: Family, graph: Graph, knobs: Mapping[str, int], bucket: Bucket) -> None:
+        self.member = Axis(MEMBER, family.team(knobs)) if family.shared_axes else None
+        graph = replace(graph, roles={self.member: Role.POINT, **graph.roles}) if self.member else graph
         self.family, self.graph, self.knobs, self.bucket = family, graph, knobs, bucket
+        self.spread = family.shared_axes.intersection(graph.axes(Role.WHOLE))
         self.tiles = {axis: family.tile(axis, knobs) for axis in graph.roles}
         self.tensors = list(dict.fromkeys([*tensors_read(*graph.nodes), *(store.tensor for store in graph.stores)]))
         taken = {BLOCK.name, *(axis.name for axis in self.tiles), *(tensor.name for tensor in self.tensors)}
         self.out = Emitter(self.tiles, taken, lambda var: self._fold(graph.fold_of[var]))
         self.out.changes_here(BLOCK)
-        self.out.bind({Inside(a): TRUE for a, tile in self.tiles.items() if exact_quotient(a.size, tile) is not None})
+        self.out.bind({Inside(axis): TRUE for axis in self.tiles if self._has_no_padding(axis)})
         self.starts: dict[Axis, Expr] = {}
-        self.contract = Rewriter(after=contracted)
+        self.contract = Rewriter(after=self._finished)
+
+    def _has_no_padding(self, axis: Axis) -> bool:
+        if self.member and axis in self.spread:
+            return bool(axis.size == self.tiles[axis] * self.member.size)
+        return exact_quotient(axis.size, self.tiles[axis]) is not None
+
+    def _finished(self, node: Expr) -> Expr:
+        return Across(node.op, node) if isinstance(node, Collapse) and node.axis in self.spread else contracted(node)
+
+    def _own_share(self, axis: Axis, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+        """This block's stretch of a loop, where a split or a team shares it."""
+        part = self.member if axis in self.family.shared_axes else None
+        if self.family.split and axis is self.family.split.axis:
+            part = next(a for a in self.graph.roles if a.name == SPLIT)
+        if part is None:
+            return start, stop
+        share = ceil_div(ceil_div(axis.size, self.tiles[axis]), part.size) * self.tiles[axis]
+        return apply("max", start, part * share), apply("min", stop, (part + 1) * share)
 
     def value(self, expr: Expr) -> Expr:
         return self.out.value(self.contract(expr))
@@ -41,33 +74,29 @@ class _Lowering:
             self.starts[axis] = self.out.name(start, f"{axis.name}_start") if self.tiles[axis] > 1 else axis
             self.out.emit(Enter(axis, self.starts[axis] if self.tiles[axis] > 1 else start))
         for axis in self.graph.axes(Role.WHOLE):
-            self.out.emit(Enter(axis, const(0)))
+            self.out.emit(
+                Enter(axis, self.member * self.tiles[axis] if self.member and axis in self.spread else const(0))
+            )
         stores = list(self.graph.stores)
         for axis in self.graph.axes(Role.SWEEP):
             with self.out.nested() as body:
                 self.out.changes_here(axis)
                 self._store([store for store in stores if axis in store.offset.free])
-            self.out.emit(Loop(axis, const(0), const(axis.size), tuple(body)))
+            self.out.emit(Loop(axis, *self._own_share(axis, const(0), const(axis.size)), tuple(body)))
             stores = [store for store in stores if axis not in store.offset.free]
         self._store(stores)
         knobs = {knob: self.knobs[knob] for knob in GENERATOR_KNOBS if knob in self.knobs}
-        return Kernel(
-            name,
-            tuple(self.tensors),
-            self.tiles,
-            blocks,
-            tidied(self.out.scopes[0].body),
-            knobs,
-            self.family.backend,
-            notes,
-        )
+        body = tidied(self.out.scopes[0].body)
+        tensors, backend = tuple(self.tensors), self.family.backend
+        return Kernel(name, tensors, self.tiles, blocks, body, knobs, backend, notes, self.member)
 
     def _store(self, stores: list[Store]) -> None:
         ready = []
         for store in stores:  # an update in place reads everything before it writes anything
             offset, value, mask = map(self.value, (store.offset, store.value, store.mask))
+            own = store.offset.free | ({self.member} if store.offset.free & self.family.shared_axes else set())
             for axis, start in self.starts.items():
-                if axis not in store.offset.free and not store.scatter:
+                if axis not in own and not store.scatter:
                     mask &= apply("eq", start, 0)
             ready.append(replace(store, offset=self.out.spread(offset, value.free | mask.free), value=value, mask=mask))
         for store in ready:
@@ -93,9 +122,20 @@ class _Lowering:
                     self._skippable_step(fold, held)
                 out.emit(Loop(fold.axis, start, stop, tuple(body)))
                 out.changes_here(*held.values())
-            for state, var in held.items():
-                result = out.name(Collapse(state.reducer, fold.axis, var), "total") if fold.axis in var.axes else var
-                out.bind({state.var: result})
+            self._finish(fold, held)
+
+    def _finish(self, fold: Fold, held: Mapping[State, Var]) -> None:
+        out = self.out
+        totals = {
+            state: out.name(Collapse(state.reducer, fold.axis, var), "total") if fold.axis in var.axes else var
+            for state, var in held.items()
+        }
+        if fold.axis not in self.family.shared_axes:
+            out.bind({state.var: total for state, total in totals.items()})
+            return
+        out.bind({state.old: total for state, total in totals.items()})
+        for state in fold.states:
+            out.bind({state.var: self.value(Across(state.reducer, state.carried))})
 
     def _skippable_step(self, fold: Fold, held: Mapping[State, Var]) -> None:
         needed = self.family.visibility[fold].needed
@@ -137,10 +177,7 @@ class _Lowering:
             start = apply("min", apply("max", self._extreme("min", seen.visible.first), 0), stop) // tile * tile
         if seen.visible.last:
             stop = apply("max", apply("min", self._extreme("max", seen.visible.last), stop - 1) + 1, 0)
-        if fold is self.family.split:
-            share = ceil_div(ceil_div(axis.size, tile), self.knobs[SPLIT]) * tile
-            part = next(a for a in self.graph.roles if a.name == SPLIT)
-            start, stop = apply("max", start, part * share), apply("min", stop, (part + 1) * share)
+        start, stop = self._own_share(axis, start, stop)
         start, stop = name(start, f"{axis.name}_first"), name(stop, f"{axis.name}_stop")
         ragged = self.value(Inside(axis)) is not TRUE
         if not self.knobs.get("peel") or fold not in self.family.peelable or not (ragged or seen.clear.bounded):

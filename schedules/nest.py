@@ -66,6 +66,7 @@ def nest_of(stage: Program) -> Nest:
     nest = nest.mapped(Rewriter(after=_flattened)).mapped(Rewriter(after=_unrolled_reduction))
     while changed := next(_splits(nest), None):
         nest = changed
+    nest = next(_halves(nest), nest)
     while changed := next(_merges(nest, stage.bucket), None):
         nest = changed
     return _renumbered(nest)
@@ -121,6 +122,18 @@ def _splits(nest: Nest) -> Iterator[Nest]:
             elif all(axis in store.offset.free for store in nest.stores):
                 phases = [nest.substituted({axis: outer * period + phase}, outer) for phase in range(period)]
                 yield Nest(phases[0].axes, tuple(store for phase in phases for store in phase.stores))
+
+
+def _halves(nest: Nest) -> Iterator[Nest]:
+    """Where each half of an axis needs the reductions of the other, as in a rotation, one point computes both."""
+    for axis in nest.axes:
+        half = exact_quotient(axis.size, 2)
+        selects = half not in (None, 1) and any(is_map(n, "where") and n.args[0] is (axis < half) for n in nest.nodes)
+        if selects and half and all(axis in store.offset.free for store in nest.stores):
+            inner = fresh_axis(half)
+            low, high = (nest.substituted({axis: inner + start}, inner) for start in (0, half))
+            if any(inner in node.free for node in set(low.reductions) & set(high.reductions)):
+                yield Nest(low.axes, low.stores + high.stores)
 
 
 def _merges(nest: Nest, bucket: Bucket) -> Iterator[Nest]:

@@ -11,32 +11,25 @@ from nautilus.ir.expr import Axis, Expr, Fetch, Tensor
 from nautilus.ir.graph import Role
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Collapse, Dot
-from nautilus.schedules.cost import Array, Model
-from nautilus.schedules.family import LARGEST_MATRIX, Family
+from nautilus.schedules.cost import EARLY_LAUNCH_US, Array, Model
+from nautilus.schedules.family import LARGEST_MATRIX, CudaFamily
 
 GROUP_ROWS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Specialised(Family):
+class Specialised(CudaFamily):
     """Its knobs: `overlap` runs a sum's products one step late, `turns` has warpgroups take turns on the tensor cores,
     `lazy` lets a reference lag, `cluster` blocks share their loads, and blocks persist if `run` gives them tiles in runs.
     """
 
-    backend: ClassVar = "cuda"
-
-    @cached_property
-    def row(self) -> Axis:
-        return next(axis for axis, role in self.graph.roles.items() if role != Role.POINT)
+    label: ClassVar = "cuda groups"
 
     def obstacle(self, target: Target) -> str | None:
-        """Why the CUDA generator cannot serve this graph, if that shows before it has numbers."""
-        if target.capability != (9, 0):
-            return f"it serves sm_90a, not {target.name}"
-        if not self.dots or any(dot.args[0].dtype.itemsize != 2 for dot in self.dots):
-            return "it serves kernels around bfloat16 or float16 matrix products"
-        if self.graph.roles[self.row] != Role.TILED or any(self.row not in dot.args[0].free for dot in self.dots):
-            return "the products do not all have the same rows"
+        if general := super().obstacle(target):
+            return general
+        if not self.dots:
+            return "warpgroups serve kernels around matrix products"
         staged = {side for dot in self.dots for side in dot.args[:2] if isinstance(side, Fetch)}
         if any(dot.args[1] not in staged for dot in self.dots):
             return "the right operand of a product is computed"
@@ -79,6 +72,8 @@ class Specialised(Family):
 
 
 class SpecialisedModel(Model):
+    launch_us = EARLY_LAUNCH_US
+
     def __init__(self, family: Specialised, knobs: Mapping[str, Array], target: Target) -> None:
         super().__init__(family, {**knobs, "tma": 1}, target)
         self.specialised = family
@@ -98,15 +93,7 @@ class SpecialisedModel(Model):
             if node in states or (isinstance(node, Dot) and node not in sums)
         )
         held = held + sum(
-            self.elements(side) / (4 - 2 * self.knobs.get("overlap", 1))
-            for side in self.operands
-            if side not in self.staged
-        )
-        held = held + sum(
-            self.elements(s.var) * self.tiles[f.axis]
-            for f in self.graph.live_folds
-            for s in f.states
-            if s in self.family.lanewise
+            self.elements(side) / 2 * self.knobs.get("overlap", 1) for side in self.operands if side not in self.staged
         )
         own = held / self.threads + 36
         return np.where(self.groups == 2, np.where(own <= 232, 252, 256), own)

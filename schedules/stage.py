@@ -1,13 +1,14 @@
 """The search within one stage: axis roles by branch and bound, then numbers for each family that survives."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import combinations, product
 
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Definition, Program
+from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, walk
 from nautilus.ir.graph import Fold, Graph, Role, check
 from nautilus.ir.printer import show_step
@@ -16,7 +17,7 @@ from nautilus.ir.space import Choice, Setting, Stage
 from nautilus.ir.tile import Allocate, FloatProducts, HostStep, Kernel, Launch, TileProgram
 from nautilus.schedules import cost
 from nautilus.schedules.blocks import WIDEST_OPERAND, Layout, build_graph
-from nautilus.schedules.bounds import layout_floor_us, memory_floor_us
+from nautilus.schedules.bounds import layout_floor_us, may_skip, memory_floor_us
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.library import LIBRARY, library_choice, library_steps
 from nautilus.schedules.lowering import lower
@@ -25,10 +26,17 @@ from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import region_key
 from nautilus.schedules.specialised import Specialised, SpecialisedModel
 from nautilus.schedules.split import merging_nest, partial_graph, splittable
+from nautilus.schedules.warpwise import Warpwise, WarpwiseModel
 
-SHORTEST_LOOP, LONGEST_WHOLE, LONGEST_WHOLE_PRODUCT = 64, 32768, 1024
-MOST_FAMILIES, MOST_SIZES_VARIED = 40, 3
+SHORTEST_LOOP, LONGEST_WHOLE, LONGEST_WHOLE_PRODUCT = 64, 2**19, 1024
+MOST_FAMILIES, MOST_SIZES_VARIED = 60, 3
 SPARE = 100.0
+LEAST_VISIBLE = 0.1  # the share of a loop that masks are taken to leave, until its bounds are known
+_MODELS: dict[type, Callable[..., cost.Model]] = {
+    Family: cost.Model,
+    Specialised: SpecialisedModel,
+    Warpwise: WarpwiseModel,
+}
 SLACK = 1.5  # how much slower than the best the model may think a family is before it is dropped
 
 
@@ -41,6 +49,10 @@ class NestSearch:
         self.pruned: list[str] = []
         self.obstacle: str | None = None  # why the CUDA generator cannot serve a family
         self._merges: dict[object, NestSearch] = {}
+        self.least_share = LEAST_VISIBLE if may_skip(nest) else 1.0
+
+    def floor_us(self, tiled: tuple[Axis, ...], share: float) -> float:
+        return layout_floor_us(self.nest, tiled, self.bucket, self.setting, share)
 
     @cached_property
     def tilings(self) -> list[tuple[float, tuple[Axis, ...]]]:
@@ -49,7 +61,7 @@ class NestSearch:
         chosen = [c for count in (2, 1) for c in combinations(axes[::-1], count)] + [()] * bool(
             self.nest.reductions or not axes
         )
-        bounded = [(layout_floor_us(self.nest, tiled, self.bucket, self.setting), tiled[::-1]) for tiled in chosen]
+        bounded = [(self.floor_us(tiled, self.least_share), tiled[::-1]) for tiled in chosen]
         return sorted(bounded, key=lambda pair: pair[0])
 
     @cached_property
@@ -64,7 +76,7 @@ class NestSearch:
                 continue
             for family in self._families(tiled):
                 built += 1
-                model = SpecialisedModel if isinstance(family, Specialised) else cost.Model
+                model = _MODELS[type(family)]
                 members = cost.choices(family, self.setting.target, model) if family.name not in self.families else []
                 if members:
                     self.families[family.name] = family
@@ -95,7 +107,7 @@ class NestSearch:
             for family in self._unsplit(layout):
                 check(family.graph)
                 yield family
-                if self.may_split and (fold := splittable(family)):
+                if self.may_split and not isinstance(family, Warpwise) and (fold := splittable(family)):
                     graph = partial_graph(family.graph, fold, 1)
                     yield replace(family, graph=graph, split=fold, merge_us=self._merge_us(fold))
 
@@ -111,23 +123,25 @@ class NestSearch:
         if family.dots and self.bucket.typical(next(iter(layout.roles), family.dots[0].axis).size) < target.matrix_rows:
             yield replace(family, graph=graph(replace(layout, swapped=True)))
         if self.setting.backend != "triton":
-            obstacle = Specialised(self.nest, family.graph, self.bucket).obstacle(target)
-            if obstacle is None:
+            parts = self.nest, family.graph, self.bucket
+            if Specialised(*parts).obstacle(target) is None:
                 yield Specialised(self.nest, graph(replace(layout, lagging=True)), self.bucket)
-            self.obstacle = self.obstacle or obstacle
+            alone, teamed = Warpwise(*parts), Warpwise(*parts, teamed=True)
+            yield from (own for own in (alone, teamed) if own.obstacle(target) is None)
+            self.obstacle = self.obstacle or alone.obstacle(target)
 
     def _merge(self, fold: Fold, parts: int) -> "NestSearch":
         key = tuple(fold.results), len(fold.states), parts
         if key not in self._merges:
-            setting = replace(self.setting, backend="triton")
-            self._merges[key] = NestSearch(merging_nest(self.nest, fold, parts), self.bucket, setting, may_split=False)
+            nest = merging_nest(self.nest, fold, parts)
+            self._merges[key] = NestSearch(nest, self.bucket, self.setting, may_split=False)
         return self._merges[key]
 
     def _merge_us(self, fold: Fold) -> float:
-        """A merge is little more than a launch, unless other reductions are left to it."""
-        inside = set(walk(*fold.results))
-        if inside.issuperset(self.nest.reductions):
-            return cost.LAUNCH_US + cost.MEMORY_LATENCY_US
+        """A merge is little more than a launch, unless other reductions or many elements are left to it."""
+        inside, spanned = set(walk(*fold.results)), frozenset().union(*(result.free for result in fold.results))
+        if inside.issuperset(self.nest.reductions) and spanned.issuperset(self.nest.axes):
+            return cost.LAUNCH_US + 2 * cost.MEMORY_LATENCY_US
         return min((choice.estimate_us for choice in self._merge(fold, 2).choices), default=math.inf)
 
     def _layouts(self, tiled: tuple[Axis, ...]) -> Iterator[Layout]:
@@ -185,7 +199,7 @@ class StageSearch:
 
     @property
     def floor_us(self) -> float:
-        return 0.0 if self.empty else max(cost.LAUNCH_US + self.memory_us, self.search.tilings[0][0])
+        return 0.0 if self.empty else max(cost.EARLY_LAUNCH_US + self.memory_us, self.search.tilings[0][0])
 
     @cached_property
     def stage(self) -> Stage:
@@ -199,7 +213,15 @@ class StageSearch:
                 f"the CUDA generator leaves {self.program.name} to Triton: {self.search.obstacle}"
             )
         choices.sort(key=lambda choice: choice.estimate_us)
-        return Stage(region_key(self.program), self.program, choices, self._lower, self.floor_us)
+        return Stage(region_key(self.program), self.program, choices, self._lower, self._known_floor_us(choices[0]))
+
+    def _known_floor_us(self, best: Choice) -> float:
+        """The floor, now that the loops have their bounds."""
+        family = self.search.families.get(best.family)
+        if family is None or any(seen.needed is not TRUE for seen in family.visibility.values()):
+            return self.floor_us
+        share = min(map(family.visible_share, family.graph.live_folds), default=1.0)
+        return max(cost.EARLY_LAUNCH_US + self.memory_us, self.search.floor_us(self.search.tilings[0][1], share))
 
     @property
     def repairs(self) -> list[str]:

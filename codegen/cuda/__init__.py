@@ -1,4 +1,4 @@
-"""The CUDA generator: Hopper kernels in which one warp feeds the tensor cores of the others."""
+"""The CUDA generator: Hopper kernels, run either by warpgroups that one warp feeds or by each warp on its own."""
 
 from nautilus.codegen.cuda.building import build_job
 from nautilus.codegen.cuda.kernel import generate

@@ -1,13 +1,38 @@
-"""Putting a tile program into the shape that asynchronous products need, with its meaning unchanged."""
+"""Putting a tile program into the shape that threads and asynchronous products need, with its meaning unchanged."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Self
 
-from nautilus.codegen.cuda.layout import reads
-from nautilus.ir.expr import Expr, Fetch, Map, is_map
+from nautilus.codegen.survey import Survey
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, is_const, is_map, walk
+from nautilus.ir.ops import REDUCERS, identity
 from nautilus.ir.tile import Assign, Collapse, Dot, Kernel, Loop, Statement, Store, Var, expressions, statements
+
+MOST_HELD_EARLY = 512  # elements of a tile that is loaded before a loop, to be used after it
+
+
+class Registers(Collapse):
+    """A reduction of each thread's own registers only. What gathers these passes through `Lanes` before it is used."""
+
+
+class Lanes(Expr):
+    """The shares of a value that lanes hold along `axis` of the tile `span`, joined."""
+
+    op: str
+    axis: Axis
+    span: Expr
+
+    def __new__(cls, share: Expr, source: Collapse) -> Self:
+        span = Var("span", source.dtype, source.args[0].free)
+        return cls._intern((share,), share.dtype, op=source.op, axis=source.axis, span=span)
+
+
+def reads(expr: Expr) -> list[Var]:
+    return [node for node in walk(expr) if isinstance(node, Var)]
 
 
 def read_by(statement: Statement) -> set[Var]:
@@ -29,23 +54,63 @@ class _Arranger:
         every = list(statements(kernel.body))
         self.readers = Counter(var for s in every for expr in expressions(s) for var in reads(expr))
         self.loaded = {s.var for s in every if isinstance(s, Assign) and isinstance(s.value, Fetch)}
+        dots = Survey(kernel).dots
+        self.rows = tuple(axis for dot in dots[:1] for axis in kernel.span(dot.args[0]) if axis is not dot.axis)
 
     def body(self, body: tuple[Statement, ...], in_loop: bool) -> tuple[Statement, ...]:
-        result = [part for statement in self._in_place(body) for part in self._flattened(statement)]
+        whole = self._lanes_joined_late(self._in_place(body))
+        result = [part for statement in whole for part in self._flattened(statement)]
         return tuple(self._products_apart(result) if in_loop else result)
 
-    def _in_place(self, body: tuple[Statement, ...]) -> list[Statement]:
-        """`t = dot(a, b, f(sum))` and a later `sum = t` become `sum = dot(a, b, f(sum))`."""
+    def _in_place(self, body: Sequence[Statement]) -> list[Statement]:
+        """`t = f(sum)` and a later `sum = t` become `sum = f(sum)`."""
         result = list(body)
         for copy in body:
             if isinstance(copy, Assign) and isinstance(copy.value, Var) and self.readers[copy.value] == 1:
-                made = (n for n, s in enumerate(result) if isinstance(s, Assign) and s.var is copy.value)
-                first, last = next(made, None), result.index(copy)
-                dot = None if first is None else product_of(result[first])
-                if dot and first is not None and not any(copy.var in read_by(s) for s in result[first + 1 : last]):
-                    result[first] = Assign(copy.var, dot)
+                made = ((n, s) for n, s in enumerate(result) if isinstance(s, Assign) and s.var is copy.value)
+                (first, source), last = next(made, (0, None)), result.index(copy)
+                if source and not any(copy.var in read_by(s) for s in result[first + 1 : last]):
+                    result[first] = Assign(copy.var, source.value)
                     del result[last]
         return result
+
+    def _lanes_joined_late(self, body: list[Statement]) -> list[Statement]:
+        """A state that nothing else in its loops reads is joined across lanes once, after them."""
+        for var in [s.var for s in body if isinstance(s, Assign) and isinstance(s.value, Const)]:
+            loops = {n: s for n, s in enumerate(body) if isinstance(s, Loop) and var in read_by(s)}
+            inner = {n: self._in_place(loop.body) for n, loop in loops.items()}
+            users = [s for own in inner.values() for s in own if var in read_by(s)]
+            parts = [self._gathered(s, var) for s in users]
+            between = body[min(loops, default=0) : max(loops, default=0)]
+            if not users or not all(parts) or any(var in read_by(s) and not isinstance(s, Loop) for s in between):
+                continue
+            for n, loop in loops.items():
+                for user, part in zip(users, parts, strict=True):
+                    assert isinstance(user, Assign) and isinstance(user.value, Map) and part
+                    args = tuple(Registers(part.op, part.axis, *part.args) if a is part else a for a in user.value.args)
+                    inner[n] = [Assign(var, Map(user.value.op, args, var.dtype)) if s is user else s for s in inner[n]]
+                body[n] = replace(loop, body=tuple(inner[n]))
+            assert parts[0]
+            body.insert(max(loops) + 1, Assign(var, Lanes(var, parts[0])))
+        return body
+
+    def _gathered(self, statement: Statement, var: Var) -> Collapse | None:
+        """The reduction that a statement adds to `var`, after a repair that holds for each lane's share as well."""
+        if not isinstance(statement, Assign) or statement.var is not var or not isinstance(statement.value, Map):
+            return None
+        *rest, part = statement.value.args
+        if type(part) is not Collapse or var in reads(part) or self.kernel.span(part) != self.kernel.span(var):
+            return None
+        if self.rows and self.kernel.span(var) != self.rows:
+            return None  # it may have to change its form
+        combine = REDUCERS[part.op].combine
+        if statement.value.op == "fma":
+            return part if part.op == "sum" and sum(var in reads(a) for a in rest) == rest.count(var) == 1 else None
+        if statement.value.op != combine:
+            return None
+        (kept,) = rest
+        selects = is_map(kept, "where") and var not in reads(kept.args[0]) and kept.args[1] is var
+        return part if kept is var or (selects and is_const(kept.args[2], identity(combine, var.dtype))) else None
 
     def _flattened(self, statement: Statement) -> Iterator[Statement]:
         """Give a statement of its own to each reduction, to each product and to a product's computed operand."""
@@ -57,7 +122,7 @@ class _Arranger:
             return var
 
         def flat(node: Expr, whole: bool = False) -> Expr:
-            if not node.args or isinstance(node, Fetch):
+            if not node.args or isinstance(node, Fetch | Lanes):
                 return node
             args = tuple(map(flat, node.args))
             if isinstance(node, Dot):
@@ -106,3 +171,30 @@ def _commute(a: Statement, b: Statement) -> bool:
 
 def arranged(kernel: Kernel) -> Kernel:
     return replace(kernel, body=_Arranger(kernel).body(kernel.body, in_loop=False))
+
+
+def loads_first(kernel: Kernel) -> Kernel:
+    """Each load as early as it can be, so that all of a step's are in flight together."""
+
+    def passes(load: Assign, other: Statement) -> bool:
+        if isinstance(other, Loop):
+            small = math.prod(kernel.tiles[axis] for axis in load.var.axes) <= MOST_HELD_EARLY
+            inner = list(statements(other.body))
+            return small and all(isinstance(s, Assign) and _commute(load, s) for s in inner)
+        # Loads keep their order, unless the earlier one has to wait for data.
+        leads = isinstance(other, Assign) and isinstance(other.value, Fetch) and not any(v.axes for v in read_by(other))
+        return _commute(load, other) and not leads
+
+    def hoisted(body: tuple[Statement, ...]) -> tuple[Statement, ...]:
+        result: list[Statement] = []
+        for statement in body:
+            place = len(result)
+            if isinstance(statement, Loop):
+                statement = replace(statement, body=hoisted(statement.body))
+            elif isinstance(statement, Assign) and isinstance(statement.value, Fetch):
+                while place and passes(statement, result[place - 1]):
+                    place -= 1
+            result.insert(place, statement)
+        return tuple(result)
+
+    return replace(kernel, body=hoisted(kernel.body))

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nautilus.codegen.cuda.arrange import accumulates, product_of, read_by
+from nautilus.codegen.cuda.forms import Forms, Slot
 from nautilus.codegen.cuda.instructions import Product
-from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, Layout, Ring
+from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, GROUP_THREADS, Layout, Ring
 from nautilus.codegen.cuda.registers import RegisterWriter
-from nautilus.codegen.cuda.scalars import Signature
+from nautilus.codegen.cuda.scalars import Vocabulary
+from nautilus.codegen.cuda.staging import store_by_copy
 from nautilus.ir.expr import Axis, Expr, is_const, is_map
 from nautilus.ir.tile import Assign, Check, Dot, Enter, Loop, Statement, Store, Var, statements
 
@@ -37,13 +39,13 @@ class _Late:
 
 
 class Consumer(RegisterWriter):
-    def __init__(self, layout: Layout, signature: Signature, names: dict[Expr, str]) -> None:
-        super().__init__(layout, signature, names)
+    def __init__(self, words: Vocabulary, forms: Forms, layout: Layout) -> None:
+        super().__init__(words, forms)
+        self.layout, self.threads = layout, GROUP_THREADS * layout.groups
         self.products: dict[Product, None] = {}
         self.flights: list[_Flight] = []
         self.known: set[object] = set()  # the variables declared, tiles taken and operands packed in this scope
         self.turns = bool(self.kernel.knobs.get("turns")) and layout.groups == 2
-        self.has_turn = False
 
     def write(self) -> None:
         self._body(self.kernel.body, takes_turns=False)
@@ -95,16 +97,19 @@ class Consumer(RegisterWriter):
             return  # it is taken where it is first used
         self._await(statement)
         if isinstance(statement, Assign):
-            if statement.var not in self.known:
-                self.known.add(statement.var)
-                self.declare(statement.var)
+            var, is_new = statement.var, statement.var not in self.known
+            self.known.add(var)
             if isinstance(dot := statement.value, Dot):
-                self._prepare(statement.var, dot.args[2])
-                self._issue([(statement.var, dot, *self._operands(dot))]).releases += releases
+                if is_new:
+                    self.declare(var, self.forms.usual(var))
+                self._prepare(var, dot.args[2])
+                self._issue([(var, dot, *self._operands(dot))]).releases += releases
             else:
-                self.assign(statement.var, statement.value)
+                self.assign(var, statement.value, is_new)
         elif isinstance(statement, Enter):
             self.enter(statement)
+        elif isinstance(statement, Store) and statement in self.layout.staged_stores:
+            store_by_copy(self, statement, self.layout)
         elif isinstance(statement, Store):
             self.store(statement)
         elif isinstance(statement, Check):
@@ -136,9 +141,12 @@ class Consumer(RegisterWriter):
             return
         scale = next((arg for arg in onto.args if arg is not result), None)
         if self.kernel.knobs.get("lazy") and is_map(onto, "mul") and result in onto.args and scale is not None:
+            form = self.forms.usual(result)
+            place = self.place(form)
+            changes = f"{self.each(self.forms.within(form, scale))}changes |= {self.text(scale, place)} != 1.f;"
+            repair = f"{self.each(form)}{self.text(result, place)} = {self.text(onto, place)};"
             with self.braces(""):
-                self.line("bool changes = false;", f"{self.each(scale)}changes |= {self.text(scale)} != 1.f;")
-                self.line(f"if (__any_sync(~0u, changes)) {self.each(result)}{self.text(result)} = {self.text(onto)};")
+                self.line("bool changes = false;", changes, f"if (__any_sync(~0u, changes)) {repair}")
         else:
             self.assign(result, onto)
 
@@ -163,12 +171,16 @@ class Consumer(RegisterWriter):
         return pairs
 
     def _declare_pairs(self, pairs: str, operand: Expr) -> None:
-        held = self.layout.registers(operand)
-        self.line(f"u32 {pairs}[{held['r']}][{held['c'] // 2}];")
+        rows, columns = self.counts(self.forms.usual(operand)).values()
+        self.line(f"u32 {pairs}[{rows}][{columns // 2}];")
 
     def _pack(self, pairs: str, operand: Expr) -> None:
-        held = self.layout.registers(operand)
-        self.line(f"EACH(r, {held['r']}) EACH(c, {held['c'] // 2}) {pairs}[r][c] = {self.packed(operand, 'c')};")
+        (row, rows), (column, columns) = self.counts(self.forms.usual(operand)).items()
+        ends = ({row: Slot(True, "m"), column: Slot(False, f"2 * n + {end}")} for end in (0, 1))
+        self.line(f"EACH(m, {rows}) EACH(n, {columns // 2}) {pairs}[m][n] = {self.pair(operand, *ends)};")
+
+    def _array(self, result: Var) -> str:
+        return self.name(result, self.forms.usual(result))
 
     def _matrix(self, tile: str, ring: Ring, summed: Axis, first: str = "") -> tuple[str, bool]:
         """The descriptor of step k of a staged operand, from its row `first`, and whether its lines cross the sum."""
@@ -182,7 +194,7 @@ class Consumer(RegisterWriter):
     def _issue(self, products: Sequence[tuple[Var, Dot, str, str]]) -> _Flight:
         flight, lines = _Flight([result for result, *_ in products], []), []
         for result, dot, left, right in products:
-            blocks, sums, staged = self.layout.row_blocks, self.name(result), self.layout.rings.get(dot.args[0])
+            blocks, sums, staged = self.layout.row_blocks, self._array(result), self.layout.rings.get(dot.args[0])
             b, right_across = self._matrix(right, self.layout.rings[dot.args[1]], dot.axis)
             a, left_across = ", ".join(f"{left}[2 * m + {n % 2}][2 * k + {n // 2}]" for n in range(4)), False
             if staged:
@@ -194,7 +206,7 @@ class Consumer(RegisterWriter):
             steps = f"EACH(k, {self.kernel.tiles[dot.axis] // DEPTH}) EACH(m, {blocks})"
             lines.append(f"{steps} {product.name}({sums}[2 * m], {sums}[2 * m + 1], {a}, {b}, {add});")
             flight.arrays += [sums] if staged else [sums, left]
-        fresh = {self.name(result) for result, dot, *_ in products if is_const(dot.args[2], 0)}
+        fresh = {self._array(result) for result, dot, *_ in products if is_const(dot.args[2], 0)}
         self._pin([array for array in flight.arrays if array not in fresh])
         self.line("products_begin();", *lines, "products_commit();")
         self.flights.append(flight)
@@ -248,7 +260,7 @@ class Consumer(RegisterWriter):
             if self._streams(loop):
                 self._stream(loop, staggers)
             else:
-                with self.braces(f'_Pragma("unroll 1") for ({"; ".join(self.loop_parts(loop))})'):
+                with self.braces(self.loop_head(loop)):
                     self._body(loop.body, self._takes_turns(loop))
             self._release(releases)
 
@@ -277,7 +289,7 @@ class Consumer(RegisterWriter):
 
     def _overlapped(self, loops: list[Loop], releases: list[Ring]) -> None:
         late: list[_Late] = []
-        fresh = self.signature.names.fresh
+        fresh = self.words.names.fresh
         for statement in self._late_sums(loops[0]):
             left, right = statement.value.args[:2]
             twin = next((entry for entry in late if entry.statement.value.args[0] is left), None)

@@ -1,11 +1,13 @@
 // Hopper's instructions, one to a function.
+using u8 = unsigned char;
+using i8 = signed char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 struct alignas(64) TensorMap { u64 opaque[16]; };
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define KERNEL(threads, resident) extern "C" __global__ void __launch_bounds__(threads, resident)
 #define CLUSTER(blocks) __cluster_dims__(blocks, 1, 1)
 #define MAP const __grid_constant__ TensorMap
 #define ORDERED(...) asm volatile(__VA_ARGS__ : "memory")
@@ -30,12 +32,25 @@ DEVICE void barrier_wait(u32 bar, u32 parity) {
 }
 DEVICE void publish_shared() { ORDERED("fence.proxy.async.shared::cta;" ::); }
 DEVICE void cluster_sync() { ORDERED("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::); }
+DEVICE void cluster_arrive() { ORDERED("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::); }
+DEVICE void cluster_wait() { ORDERED("barrier.cluster.wait;" ::); }
+DEVICE u32 read_shared(u32 at) { u32 x; ORDERED("ld.shared.b32 %0, [%1];" : "=r"(x) : "r"(at)); return x; }
+DEVICE void write_shared(u32 at, u32 x) { ORDERED("st.shared.b32 [%0], %1;" ::"r"(at), "r"(x)); }
+DEVICE void send_to(u32 rank, u32 at, u32 x, u32 bar) {
+  ORDERED("{ .reg .b32 far, flag; mapa.shared::cluster.u32 far, %0, %1; mapa.shared::cluster.u32 flag, %3, %1;"
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [far], %2, [flag]; }" ::"r"(at), "r"(rank), "r"(x), "r"(bar));
+}
 DEVICE void named_wait(u32 name, u32 threads) { ORDERED("bar.sync %0, %1;" ::"r"(name), "r"(threads)); }
 DEVICE void named_arrive(u32 name, u32 threads) { ORDERED("bar.arrive %0, %1;" ::"r"(name), "r"(threads)); }
 template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 // All before this overlaps the stream's previous kernel, and the next kernel may start up from here on.
 DEVICE void follow_previous_kernel() { ORDERED("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::); }
+
+// Sixteen bytes that are read once, and whose neighbours are soon read too.
+DEVICE void stream_in(u32* x, const void* from) {
+  asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(x[0]), "=r"(x[1]), "=r"(x[2]), "=r"(x[3]) : "l"(from));
+}
 
 // The copy engine. Every map has five dimensions, the fastest first.
 DEVICE void prefetch_map(const TensorMap& map) { ORDERED("prefetch.tensormap [%0];" ::"l"(&map)); }
@@ -62,6 +77,22 @@ template <int PENDING> DEVICE void products_wait() { ORDERED("wgmma.wait_group.s
 DEVICE void pin(float& x) { ORDERED("" : "+f"(x) :); }
 DEVICE void pin(u32& x) { ORDERED("" : "+r"(x) :); }
 
+// One warp's product: 16 or 8 rows by 8 columns, 16 deep.
+#define WARP_PRODUCT(kind) \
+  DEVICE void warp_product_##kind(float& w, float& x, float& y, float& z, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." #kind "." #kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : "+f"(w), "+f"(x), "+f"(y), "+f"(z) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
+  } \
+  DEVICE void warp_product_##kind(float& w, float& x, u32 a0, u32 a2, u32 b0, u32 b1) { \
+    asm("{ .reg .f32 y, z; mma.sync.aligned.m16n8k16.row.col.f32." #kind "." #kind ".f32 {%0, %1, y, z}, {%2, 0, %3, 0}, {%4, %5}, {%0, %1, y, z}; }" \
+        : "+f"(w), "+f"(x) : "r"(a0), "r"(a2), "r"(b0), "r"(b1)); \
+  }
+WARP_PRODUCT(bf16)
+WARP_PRODUCT(f16)
+
+DEVICE u32 masked_onto(u32 x, u32 mask, u32 onto) { asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(onto)); return x; }
+DEVICE u32 subtract_bf16(u32 x, u32 y) { asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y)); return x; }
+DEVICE u32 subtract_f16(u32 x, u32 y) { asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(x) : "r"(y)); return x; }
 #define UNARY(name, instruction) DEVICE float name(float x) { asm(instruction " %0, %0;" : "+f"(x)); return x; }
 #define BINARY(name, instruction) DEVICE float name(float x, float y) { asm(instruction " %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
 UNARY(power_of_two, "ex2.approx.ftz.f32")

@@ -3,6 +3,8 @@
 import ctypes
 import functools
 import hashlib
+import struct
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -81,15 +83,26 @@ def _tensor_map(tensor: torch.Tensor, shape: list[int], strides: list[int], box:
 class _CudaKernel:
     """`kinds` has a letter for each argument: map, pointer, double or quad word.
 
-    With a `run`, only as many blocks start as there are processors, and each takes that many tiles at a time.
+    A thread block takes `each` blocks at a time. If they are `persistent`, only as many start as the GPU can hold.
     """
 
     def __init__(
-        self, name: str, kinds: str, threads: int, shared_bytes: int, cluster: int, run: int, source: str
+        self,
+        name: str,
+        kinds: str,
+        threads: int,
+        shared_bytes: int,
+        cluster: int,
+        each: int,
+        persistent: bool,
+        source: str,
     ) -> None:
         self.name, self.kinds, self.threads, self.shared_bytes = name, kinds, threads, shared_bytes
-        self.cluster, self.run, self.source = cluster, run, source
+        self.cluster, self.each, self.persistent, self.source = cluster, each, persistent, source
         self.loaded: dict[int, tuple[Any, int]] = {}
+        self.pointers, self.maps = ([at for at, kind in enumerate(kinds, 1) if kind == wanted] for wanted in "pm")
+        self.layout = struct.Struct("q" + "".join("d" if kind == "d" else "q" for kind in kinds))
+        self.prepared = threading.local()
         self.early = driver.CUlaunchAttribute()
         self.early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         self.early.value.programmaticStreamSerializationAllowed = 1
@@ -102,31 +115,48 @@ class _CudaKernel:
         function = _result(driver.cuModuleGetFunction(module, self.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _result(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
+        wide = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        _result(driver.cuFuncSetAttribute(function, wide, self.cluster > 8))
         each = _result(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, self.threads, self.shared_bytes))
         self.loaded[device] = function, max(each, 1) * card.multi_processor_count // self.cluster * self.cluster
         return self.loaded[device]
 
+    def _prepare(self, device: int, blocks: int, stream: int) -> tuple[Any, ...]:
+        """All that stays the same from one launch to the next. Each thread has its own, as it holds the arguments."""
+        _enter_context(device)
+        function, resident = self.loaded.get(device) or self._load(device)
+        config = driver.CUlaunchConfig()
+        config.gridDimX = min(-(-blocks // self.each), resident if self.persistent else blocks)
+        config.blockDimX, config.sharedMemBytes = self.threads, self.shared_bytes
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.hStream = driver.CUstream(stream)
+        config.attrs, config.numAttrs = [self.early], 1
+        words = (ctypes.c_int64 * (1 + len(self.kinds)))()
+        places = (ctypes.c_void_p * len(words))(*(ctypes.addressof(words) + 8 * at for at in range(len(words))))
+        prepared = vars(self.prepared)
+        if len(prepared) > 256:
+            prepared.clear()
+        found = prepared[device, blocks, stream] = config, function, words, places  # type: ignore[index]
+        return found
+
     def __call__(self, device: torch.device, blocks: int, *args: Any) -> None:
         if blocks <= 0:
-            return None
-        if device.type != "cuda":
+            return
+        index = device.index
+        if index is None:
             raise ValueError(f"{self.name} needs tensors on a CUDA device, not on {device}")
-        if device.index != torch.cuda.current_device():
+        if index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(device, blocks, *args)
             return
-        _enter_context(device.index)
-        function, resident = self.loaded.get(device.index) or self._load(device.index)
-        values: list[Any] = [ctypes.c_int(blocks)]
-        for kind, arg in zip(self.kinds, args, strict=True):
-            number = ctypes.c_double if kind == "d" else ctypes.c_int64
-            values.append(arg if kind == "m" else number(arg.data_ptr() if kind == "p" else arg))
-        places = [v.getPtr() if isinstance(v, driver.CUtensorMap) else ctypes.addressof(v) for v in values]
-        parameters = (ctypes.c_void_p * len(places))(*places)
-        config = driver.CUlaunchConfig()
-        config.gridDimX = min(-(-blocks // self.run), resident) if self.run else blocks
-        config.blockDimX, config.sharedMemBytes = self.threads, self.shared_bytes
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.hStream = driver.CUstream(torch._C._cuda_getCurrentRawStream(device.index))
-        config.attrs, config.numAttrs = [self.early], 1
-        _result(driver.cuLaunchKernelEx(config, function, ctypes.addressof(parameters), 0))
+        key: Any = index, blocks, torch._C._cuda_getCurrentRawStream(index)
+        config, function, words, places = vars(self.prepared).get(key) or self._prepare(*key)
+        values = [blocks, *args]
+        for at in self.pointers:
+            values[at] = values[at].data_ptr()
+        for at in self.maps:
+            places[at], values[at] = values[at].getPtr(), 0
+        self.layout.pack_into(words, 0, *values)
+        returned = driver.cuLaunchKernelEx(config, function, ctypes.addressof(places), 0)
+        if returned[0]:
+            _result(returned)

@@ -1,4 +1,4 @@
-"""Where a kernel's tiles live: which thread and register holds each element, and what is staged in shared memory.
+"""Where a warpgroup kernel's tiles live: how they lie in registers, and what is staged in shared memory.
 
 One axis gives the rows of every product, and is spread over the consumers' warps as the tensor cores require. Any other
 tiled axis is a column axis, spread over four lanes. An accumulator is then already laid out as the next left operand.
@@ -7,8 +7,8 @@ tiled axis is a column axis, spread over four lanes. An accumulator is then alre
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import torch
-
+from nautilus.codegen.cuda.forms import Forms, Spread
+from nautilus.codegen.cuda.scalars import NARROW
 from nautilus.codegen.descriptors import Transfer, transfer
 from nautilus.codegen.interface import Descriptor
 from nautilus.codegen.ranges import Ranges
@@ -22,7 +22,6 @@ from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Loop, Store, Var, When, 
 GROUP_THREADS, GROUP_ROWS, WARP_ROWS, DEPTH = 128, 64, 16, 16  # of one warpgroup, one warp and one instruction
 WIDEST_SPAN, MOST_LINES, ALIGNMENT, SHARED_BYTES = 128, 256, 1024, 227 * 1024
 STAGING_SLOTS = 2  # for each warp's stores
-NARROW = (torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -76,13 +75,12 @@ class Layout:
         self.ranges, self.kernel, self.survey = ranges, ranges.kernel, Survey(ranges.kernel)
         self.knobs: Mapping[str, int] = self.kernel.knobs
         self.every = list(statements(self.kernel.body))
-        dots = [node for s in self.every for node in walk(*expressions(s)) if isinstance(node, Dot)]
-        rows = {self.survey.sides(dot)[0] for dot in dots}
-        if len(rows) != 1 or any(dot.args[0].dtype not in NARROW for dot in dots):
-            raise Unsupported("it needs bfloat16 or float16 products that all have the same rows")
+        dots, row = self.survey.dots, Forms(self.survey).row
+        if row is None:
+            raise Unsupported("it has no product")
         if any(isinstance(statement, When) for statement in self.every):
             raise Unsupported("the producer cannot follow a branch on data")
-        (self.row,) = rows
+        self.row = row
         self.groups, self.cluster = self.knobs["warps"] // 4, self.knobs.get("cluster", 1)
         self.row_blocks, left_over = divmod(self.kernel.tiles[self.row], GROUP_ROWS * self.groups)
         if self.groups not in (1, 2) or left_over:
@@ -93,14 +91,16 @@ class Layout:
         self.staged_stores = {store: staged for store in stores if (staged := self._staged_store(store))}
         self._allocate()
 
-    def registers(self, expr: Expr) -> dict[str, int]:
-        """The counters over a thread's share of a tile, `r` for rows and `c` for columns, with their lengths."""
-        span = self.kernel.span(expr)
-        columns = [axis for axis in span if axis is not self.row]
-        if len(columns) > 1 or any(self.kernel.tiles[axis] < 8 for axis in columns):
-            raise Unsupported(f"a tile over {' and '.join(axis.name for axis in columns)} has no layout in registers")
-        rows = {"r": 2 * self.row_blocks} if self.row in span else {}
-        return rows | ({"c": self.kernel.tiles[columns[0]] // 4} if columns else {})
+    def spreads(self) -> dict[tuple[Axis, bool], Spread]:
+        rows = (2, 3, 4, None, 5, 6, *[None] * (self.row_blocks.bit_length() - 1), *[7] * (self.groups - 1))
+        found = {(self.row, True): Spread(rows)}
+        for axis, tile in self.kernel.tiles.items():
+            if tile > 1 and axis is not self.row:
+                if tile < 8:
+                    raise Unsupported(f"{axis.name} is too short to lie beside a product")
+                spare = [None] * (tile.bit_length() - 4)
+                found |= {(axis, False): Spread((None, 0, 1, *spare)), (axis, True): Spread((2, 3, 4, *spare))}
+        return found
 
     @property
     def distinct_rings(self) -> list[Ring]:
@@ -188,7 +188,3 @@ class Layout:
             )
         self.staging_offset, self.barriers_offset = end, end + staging
         self.shared_bytes = max(needed(), reach + ALIGNMENT)
-
-
-def reads(expr: Expr) -> list[Var]:
-    return [node for node in walk(expr) if isinstance(node, Var)]

@@ -1,7 +1,8 @@
 """The producer: one thread that walks the kernel's loops ahead of the consumers, and starts every copy."""
 
-from nautilus.codegen.cuda.layout import Ring, Staged, reads
-from nautilus.codegen.cuda.scalars import Writer
+from nautilus.codegen.cuda.arrange import reads
+from nautilus.codegen.cuda.layout import Layout, Ring, Staged
+from nautilus.codegen.cuda.scalars import Vocabulary, Writer
 from nautilus.errors import Unsupported
 from nautilus.ir.expr import Expr
 from nautilus.ir.tile import Assign, Enter, Loop, Statement, statements
@@ -15,6 +16,10 @@ def coordinates(writer: Writer, staged: Staged, column: str, line: str) -> str:
 
 
 class Producer(Writer):
+    def __init__(self, words: Vocabulary, layout: Layout) -> None:
+        super().__init__(words)
+        self.layout = layout
+
     def write(self) -> None:
         wanted: list[Expr] = [at for ring in self.layout.distinct_rings for at in ring.staged.transfer.leading]
         wanted += [s.start for s in self.layout.every if isinstance(s, Enter)]
@@ -37,7 +42,7 @@ class Producer(Writer):
             if isinstance(statement, Enter):
                 self.enter(statement)
             elif isinstance(statement, Loop) and self._copies(statement):
-                with self.braces(f'_Pragma("unroll 1") for ({"; ".join(self.loop_parts(statement))})'):
+                with self.braces(self.loop_head(statement)):
                     self._body(statement.body)
             elif isinstance(statement, Assign) and statement.var in self.layout.rings:
                 self._copy(self.layout.rings[statement.var], self.name(statement.var))
@@ -52,5 +57,6 @@ class Producer(Writer):
         line = f"blockIdx.x % {ring.blocks} * {staged.lines // ring.blocks}" if shared else "0"
         to = f"{tile} + s * {staged.span_stride}" + (f" + {line} * {staged.span_bytes}" if shared else "")
         at = coordinates(self, staged, f"s * {staged.span_bytes // 2}", line)
-        copy = f"{'copy_in_to_pair' if shared else 'copy_in'}({to}, bar, {self.signature[staged.descriptor(ring.blocks)]}, {at});"
+        source = self.words.parameter(staged.descriptor(ring.blocks))
+        copy = f"{'copy_in_to_pair' if shared else 'copy_in'}({to}, bar, {source}, {at});"
         self.line(f"const u32 {tile} = {ring.name}.fill({staged.bytes}, bar);", f"EACH(s, {staged.spans}) {copy}")

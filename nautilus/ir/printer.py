@@ -8,7 +8,7 @@ import torch
 from nautilus.ir.algebra import Call, Definition, Program, Step, Update
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Reduce, Tensor, in_order, walk
 from nautilus.ir.ops import OPERATORS
-from nautilus.ir.tile import Collapse, Dot, Inside, Var
+from nautilus.ir.tile import Across, Collapse, Dot, Inside, Var
 
 SHORT_TYPES = {
     torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.bool: "bool",
@@ -68,6 +68,8 @@ def _node(expr: Expr, operand: Callable[..., str]) -> str:
             return f"inside({expr.axis.name})"
         case Collapse():
             return f"{expr.op}[{expr.axis.name}]({args[0]})"
+        case Across():
+            return f"{expr.op}[team]({args[0]})"
         case Dot():
             return f"dot[{expr.axis.name}]({_listed(args)})"
     raise TypeError(type(expr))

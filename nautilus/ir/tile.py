@@ -64,7 +64,22 @@ class Collapse(Expr):
         return f"{self.op}{self.axis.order}"
 
     def with_args(self, args: tuple[Expr, ...]) -> Expr:
-        return Collapse(self.op, self.axis, args[0])
+        return type(self)(self.op, self.axis, args[0])
+
+
+class Across(Expr):
+    """`body` reduced over the blocks of a team by sum, prod, max or min. Each gets the result. It is in no loop."""
+
+    op: str
+
+    def __new__(cls, op: str, body: Expr) -> Self:
+        return cls._intern((body,), body.dtype, op=op)
+
+    def _label(self) -> str:
+        return self.op
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Across(self.op, args[0])
 
 
 class Dot(Expr):
@@ -150,7 +165,7 @@ Statement: TypeAlias = Enter | Assign | Store | Check | Loop | When
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """`blocks` independent runs of `body`.
+    """`blocks` runs of `body`. They are independent, but for `Across` among neighbours that the axis `team` numbers.
 
     `tiles` gives each axis its tile size, a power of two, in the order in which a tile's dimensions are laid out.
     Axes and variables have distinct identifiers as names. A variable or axis first set in a loop ends with the loop.
@@ -165,6 +180,7 @@ class Kernel:
     knobs: Mapping[str, int]
     backend: Literal["triton", "cuda"] = "triton"
     notes: tuple[str, ...] = ()  # the mathematics and the schedule, in lines for people
+    team: Axis | None = None
 
     def span(self, expr: Expr) -> tuple[Axis, ...]:
         """The dimensions of the tile that `expr` stands for."""

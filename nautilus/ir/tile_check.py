@@ -9,6 +9,7 @@ from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, walk
 from nautilus.ir.sizes import power_of_two_above
 from nautilus.ir.tile import (
     BLOCK,
+    Across,
     Allocate,
     Assign,
     Check,
@@ -130,6 +131,9 @@ class _Checker:
                 self.need(node.op in ("sum", "prod", "max", "min"), f"a tile cannot be collapsed by {node.op}")
                 spans = node.axis in node.args[0].free and node.axis in self.kernel.tiles
                 self.need(spans, f"a tile is collapsed along {node.axis.name}, which it does not span")
+            case Across():
+                outermost = any(isinstance(s, Assign) and s.value is node for s in self.kernel.body)
+                self.need(outermost and self.kernel.team is not None, "blocks are joined in a loop, or with no team")
             case Dot():
                 self.dot(node)
             case Map():

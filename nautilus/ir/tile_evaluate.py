@@ -1,4 +1,4 @@
-"""The meaning of a tile program, computed with torch one block at a time."""
+"""The meaning of a tile program, computed with torch one team of blocks at a time."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, walk
 from nautilus.ir.ops import REDUCERS
 from nautilus.ir.tile import (
     BLOCK,
+    Across,
     Allocate,
     Assign,
     Check,
@@ -27,6 +28,8 @@ from nautilus.ir.tile import (
     Var,
     When,
 )
+
+_Member = tuple[dict[Expr, torch.Tensor], dict[Axis, torch.Tensor]]  # one block's variables and axes
 
 
 def run(program: TileProgram, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -61,9 +64,24 @@ class _Tiles(Evaluator):
         self.variables: dict[Expr, torch.Tensor] = {}
 
     def launch(self) -> None:
-        for block in range(self.memory.size(self.kernel.blocks)):
-            self.variables = {BLOCK: torch.tensor(block, device=self.memory.device)}
-            self.execute(self.kernel.body, {})
+        team = self.memory.size(self.kernel.team.size) if self.kernel.team else 1
+        for first in range(0, self.memory.size(self.kernel.blocks), team):
+            members: list[_Member] = [
+                ({BLOCK: torch.tensor(first + n).to(self.memory.device)}, {}) for n in range(team)
+            ]
+            for statement in self.kernel.body:
+                self.in_step(statement, members)
+
+    def in_step(self, statement: Statement, members: list[_Member]) -> None:
+        own = statement
+        if isinstance(statement, Assign) and isinstance(statement.value, Across):
+            own = Assign(statement.var, statement.value.args[0])
+        for self.variables, scope in members:
+            self.step(own, scope)
+        if isinstance(statement, Assign) and isinstance(statement.value, Across):
+            total = REDUCERS[statement.value.op].torch(torch.stack([held[statement.var] for held, _ in members]), 0)
+            for held, _ in members:
+                held[statement.var] = total
 
     def shape(self, axes: frozenset[Axis]) -> list[int]:
         return [self.kernel.tiles[axis] if axis in axes else 1 for axis in self.dims]
@@ -82,25 +100,29 @@ class _Tiles(Evaluator):
     def execute(self, body: tuple[Statement, ...], outer: Scope) -> None:
         scope, known = dict(outer), set(self.variables)
         for statement in body:
-            match statement:
-                case Enter(axis, start):
-                    scope[axis] = self.indices(axis, int(self.tiles(scope, start)[0]))
-                case Assign(var, value):
-                    self.variables[var] = self.tiles(scope, value)[0].expand(self.shape(var.axes))
-                case Store(tensor, offset, value, mask):
-                    at, values, live = torch.broadcast_tensors(*self.tiles(scope, offset, value, mask))
-                    self.array(tensor, at, live)[at[live]] = values[live]
-                case Check(condition, message):
-                    if not self.tiles(scope, condition)[0].all():
-                        raise IndexError(message)
-                case Loop(axis, start, stop, inner):
-                    first, last = map(int, self.tiles(scope, start, stop))
-                    for begin in range(first, last, self.kernel.tiles[axis]):
-                        self.execute(inner, {**scope, axis: self.indices(axis, begin)})
-                case When(condition, inner):
-                    if self.tiles(scope, condition)[0]:
-                        self.execute(inner, scope)
-        self.variables = {var: value for var, value in self.variables.items() if var in known}
+            self.step(statement, scope)
+        for var in self.variables.keys() - known:
+            del self.variables[var]
+
+    def step(self, statement: Statement, scope: dict[Axis, torch.Tensor]) -> None:
+        match statement:
+            case Enter(axis, start):
+                scope[axis] = self.indices(axis, int(self.tiles(scope, start)[0]))
+            case Assign(var, value):
+                self.variables[var] = self.tiles(scope, value)[0].expand(self.shape(var.axes))
+            case Store(tensor, offset, value, mask):
+                at, values, live = torch.broadcast_tensors(*self.tiles(scope, offset, value, mask))
+                self.array(tensor, at, live)[at[live]] = values[live]
+            case Check(condition, message):
+                if not self.tiles(scope, condition)[0].all():
+                    raise IndexError(message)
+            case Loop(axis, start, stop, inner):
+                first, last = map(int, self.tiles(scope, start, stop))
+                for begin in range(first, last, self.kernel.tiles[axis]):
+                    self.execute(inner, {**scope, axis: self.indices(axis, begin)})
+            case When(condition, inner):
+                if self.tiles(scope, condition)[0]:
+                    self.execute(inner, scope)
 
     def array(self, tensor: Tensor, offset: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
         """The memory of `tensor`, once the lanes of `mask` are seen to lie within it."""

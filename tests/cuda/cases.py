@@ -95,7 +95,7 @@ def scheduled(fn, args, rows, tile, knobs):
     program, pieces = searched(fn, args, "cuda")
 
     def forced(stage):
-        own = [choice for choice in stage.choices if choice.family.startswith("cuda")]
+        own = [choice for choice in stage.choices if choice.family.startswith("cuda groups")]
         if not own:
             return stage.choices[0]
         choice = min(

@@ -8,13 +8,15 @@
 #include <functional>
 #include <map>
 #include <vector>
+using u8 = unsigned char;
+using i8 = signed char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
 struct TensorMap { u16* base; i64 shape[5], strides[5], box[5]; };
 #define DEVICE inline
-#define KERNEL(threads) void
+#define KERNEL(threads, resident) void
 #define CLUSTER(blocks)
 #define MAP const TensorMap
 #define __assertfail(message, ...) fail(message)
@@ -26,10 +28,10 @@ struct Block {
   std::vector<unsigned char> shared;
   std::map<u32, Barrier> barriers;
   Meeting all, named[16], warps[32], groups[8];
-  u64 lanes[1024][4];
+  u64 lanes[1024][6];
 };
 using Work = std::vector<std::function<void()>>;
-struct Thread { ucontext_t context; std::vector<char> stack; u32 rank, number; bool done = false; Work open; std::deque<Work> products, copies; };
+struct Thread { ucontext_t context; std::vector<char> stack; u32 rank, number, cluster_lap; bool done = false; Work open; std::deque<Work> products, copies; };
 static std::vector<Block> blocks_;
 static Meeting cluster_;
 static ucontext_t scheduler_;
@@ -52,12 +54,20 @@ inline void __syncwarp() { attend(own_block().warps[threadIdx.x / 32], 32); }
 inline u64* lane_(u32 lane) { return own_block().lanes[threadIdx.x / 32 * 32 + lane]; }
 template <class T> T __shfl_sync(u32, T x, u32 lane) {
   memcpy(lane_(threadIdx.x % 32), &x, sizeof x), __syncwarp();
-  memcpy(&x, lane_(lane), sizeof x), __syncwarp();
+  memcpy(&x, lane_(lane % 32), sizeof x), __syncwarp();
   return x;
 }
 template <class T> T __shfl_xor_sync(u32, T x, u32 mask) { return __shfl_sync(0, x, threadIdx.x % 32 ^ mask); }
 inline bool __any_sync(u32, bool x) { for (u32 s = 1; s < 32; s *= 2) x |= __shfl_xor_sync(0, x, s); return x; }
 inline float __uint_as_float(u32 bits) { float x; memcpy(&x, &bits, 4); return x; }
+inline u32 __float_as_uint(float x) { u32 bits; memcpy(&bits, &x, 4); return bits; }
+inline u32 __byte_perm(u32 a, u32 b, u32 picks) {
+  u32 result = 0;
+  for (int n = 0; n < 4; ++n) result |= ((a | u64(b) << 32) >> (picks >> 4 * n & 7) * 8 & 255) << 8 * n;
+  return result;
+}
+inline u32 masked_onto(u32 x, u32 mask, u32 onto) { return x & mask | onto; }
+inline void stream_in(u32* x, const void* from) { memcpy(x, from, 16); }
 
 inline u32 shared_start() { return 16; }
 inline u16& element_(Block& block, u32 address, u32 span) {
@@ -76,6 +86,12 @@ inline void barrier_arrive_at(u32 bar, u32 rank) { signal_(blocks_[rank].barrier
 inline void barrier_arrive(u32 bar) { barrier_arrive_at(bar, me_->rank); }
 inline void barrier_wait(u32 bar, u32 parity) { while (own_block().barriers.at(bar).parity == parity) pause_(); }
 inline void cluster_sync() { attend(cluster_, threads_ * blocks_.size()); }
+inline void cluster_arrive() { me_->cluster_lap = cluster_.lap, attend(cluster_, threads_ * blocks_.size(), false); }
+inline void cluster_wait() { while (cluster_.lap == me_->cluster_lap) pause_(); }
+inline u32& word_(Block& block, u32 at) { return element_(block, at + 2, 16), (u32&)element_(block, at, 16); }
+inline u32 read_shared(u32 at) { return word_(own_block(), at); }
+inline void write_shared(u32 at, u32 x) { word_(own_block(), at) = x; }
+inline void send_to(u32 rank, u32 at, u32 x, u32 bar) { word_(blocks_[rank], at) = x, signal_(blocks_[rank].barriers.at(bar), 0, -4); }
 inline void named_wait(u32 name, u32 threads) { attend(own_block().named[name], threads); }
 inline void named_arrive(u32 name, u32 threads) { attend(own_block().named[name], threads, false); }
 inline void publish_shared() {}
@@ -135,6 +151,27 @@ inline float divide(float x, float y) { return x / y; }
 inline float maximum(float x, float y) { return x != x || x > y ? x : y; }
 inline float minimum(float x, float y) { return x != x || x < y ? x : y; }
 
+inline float real_(u16 bits, bool half) { return half ? from_f16(bits) : __uint_as_float(u32(bits) << 16); }
+inline u32 subtract_bf16(u32 x, u32 y) { return pack_bf16(real_(x, 0) - real_(y, 0), real_(x >> 16, 0) - real_(y >> 16, 0)); }
+inline u32 subtract_f16(u32 x, u32 y) { return pack_f16(real_(x, 1) - real_(y, 1), real_(x >> 16, 1) - real_(y >> 16, 1)); }
+inline void warp_product_(bool half, std::vector<float*> sums, std::vector<u64> operands) {
+  u32 lane = threadIdx.x % 32;
+  std::copy(operands.begin(), operands.end(), lane_(lane)), __syncwarp();
+  for (u32 n = 0; n < sums.size(); ++n)
+    for (u32 k = 0; k < 16; ++k) {
+      u64 left = lane_(lane / 4 * 4 + k % 8 / 2)[k / 8 * 2 + n / 2], right = lane_((lane % 4 * 2 + n % 2) * 4 + k % 8 / 2)[4 + k / 8];
+      *sums[n] += real_(left >> 16 * (k % 2), half) * real_(right >> 16 * (k % 2), half);
+    }
+  __syncwarp();
+}
+#define WARP_PRODUCT(kind, half) \
+  inline void warp_product_##kind(float& w, float& x, float& y, float& z, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { \
+    warp_product_(half, {&w, &x, &y, &z}, {a0, a1, a2, a3, b0, b1}); \
+  } \
+  inline void warp_product_##kind(float& w, float& x, u32 a0, u32 a2, u32 b0, u32 b1) { warp_product_(half, {&w, &x}, {a0, 0, a2, 0, b0, b1}); }
+WARP_PRODUCT(bf16, false)
+WARP_PRODUCT(f16, true)
+
 inline void products_begin() {}
 inline void products_commit() { me_->products.push_back(me_->open), me_->open.clear(); }
 template <int PENDING> void products_wait() { finish_(me_->products, PENDING), attend(own_block().groups[threadIdx.x / 128], 128); }
@@ -146,7 +183,7 @@ inline u16 described_(u64 matrix, bool across, u32 outer, u32 k) {
 // The left operand is `a`, or else the registers in `pairs`.
 inline void product_(int columns, bool half, bool a_across, bool b_across, float* x, float* y, std::vector<const u32*> pairs, u64 a, u64 b, int add) {
   me_->open.push_back([=] {
-    auto real = [=](u16 bits) { return half ? from_f16(bits) : __uint_as_float(u32(bits) << 16); };
+    auto real = [=](u16 bits) { return real_(bits, half); };
     u32 lane = threadIdx.x % 32;
     float left[2][16];
     for (u32 n = 0; n < pairs.size(); ++n) lane_(lane)[n] = *pairs[n];

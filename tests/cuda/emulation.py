@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from nautilus import codegen, runtime
-from nautilus.codegen.cuda.kernel import header
+from nautilus.codegen.cuda.scalars import header
 
 PROCESSORS = 2
 HARDWARE = Path(__file__).with_name("emulated_hardware.h").read_text()
@@ -47,7 +47,18 @@ class _Emulated:
               return launch_(grid, {kernel.cluster}, {kernel.threads}, {kernel.shared_bytes});
             }}"""
         with tempfile.TemporaryDirectory() as folder:
-            options = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-fno-gnu-unique"]
+            options = [
+                "-std=c++17",
+                "-O1",
+                "-w",
+                "-fno-strict-aliasing",
+                "-fsanitize=alignment",
+                "-fno-sanitize-recover",
+                "-shared",
+                "-fPIC",
+                "-Wl,-Bsymbolic",
+                "-fno-gnu-unique",
+            ]
             subprocess.run(["g++", *options, "-xc++", "-", "-o", f"{folder}/k.so"], input=source, text=True, check=True)
             self.run = ctypes.CDLL(f"{folder}/k.so").run
         self.run.restype = ctypes.c_char_p
@@ -58,7 +69,7 @@ class _Emulated:
             return arg if kind == "m" else number(arg.data_ptr() if isinstance(arg, torch.Tensor) else arg)
 
         values = [ctypes.c_int(blocks), *map(held, self.kernel.kinds, args)]
-        grid = min(-(-blocks // self.kernel.run), PROCESSORS) if self.kernel.run else blocks
+        grid = min(-(-blocks // self.kernel.each), PROCESSORS if self.kernel.persistent else blocks)
         if failure := self.run(grid, (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))):
             raise RuntimeError(failure.decode())
 

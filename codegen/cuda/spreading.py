@@ -1,0 +1,89 @@
+"""Spreading the axes of a one-warp tile over lanes and registers, so that the heaviest accesses are wide."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from nautilus.codegen.cuda.forms import Form, Forms, Spread
+from nautilus.codegen.cuda.runs import WIDEST_ACCESS
+from nautilus.errors import Unsupported
+from nautilus.ir.expr import Axis, Fetch, walk
+from nautilus.ir.sizes import Bucket
+from nautilus.ir.strides import contiguous_axis
+from nautilus.ir.tile import Collapse, Store, expressions, statements
+
+Spreads = dict[tuple[Axis, bool], Spread]
+LANE_BITS = range(5)
+
+
+@dataclass(frozen=True)
+class _Access:
+    """The heaviest access that runs along an axis: its bytes, the bits of one vector's index, and its form."""
+
+    bytes: int = 0
+    vector_bits: int = 1
+    form: Form = ()
+
+
+def _accesses(forms: Forms, bucket: Bucket) -> Iterator[tuple[Axis | None, _Access]]:
+    for statement in statements(forms.kernel.body):
+        for expr, form in forms.uses(statement):
+            access = statement if isinstance(statement, Store) else expr
+            if isinstance(access, Fetch | Store):
+                width = access.tensor.dtype.itemsize
+                size = min(
+                    math.prod(bucket.typical(a.size) for a in access.offset.free), bucket.typical(access.tensor.span)
+                )
+                yield contiguous_axis(access.offset), _Access(size * width, _bits(WIDEST_ACCESS // width), form)
+
+
+def _bits(count: int) -> int:
+    return count.bit_length() - 1
+
+
+def spreads(forms: Forms, bucket: Bucket) -> Spreads:
+    heaviest = {axis: _Access() for axis, tile in forms.kernel.tiles.items() if tile > 1}
+    for axis, access in _accesses(forms, bucket):
+        if axis in heaviest and access.bytes > heaviest[axis].bytes:
+            heaviest[axis] = access
+    return _around_products(forms, heaviest) if forms.row else _by_access(forms, heaviest)
+
+
+def _around_products(forms: Forms, heaviest: dict[Axis, _Access]) -> Spreads:
+    """The tensor cores fix three bits of an index, but not which three: any order serves, if all tiles agree on it."""
+    found: Spreads = {}
+    for axis, access in heaviest.items():
+        spare = _bits(forms.kernel.tiles[axis]) - 3
+        if spare < 0:
+            raise Unsupported(f"{axis.name} is too short to lie beside a product")
+        on_lines = dict(access.form).get(axis, False)
+        before = min(access.vector_bits, spare) if on_lines else 0
+        between = 0 if on_lines else min(access.vector_bits - 1, spare)
+        for side, (pair, *quad) in ((True, (2, 3, 4)), (False, (None, 0, 1))):
+            bits = (*[None] * before, pair, *[None] * between, *quad, *[None] * (spare - before - between))
+            found[axis, side] = Spread(bits)
+    return found
+
+
+def _by_access(forms: Forms, heaviest: dict[Axis, _Access]) -> Spreads:
+    """Lanes go first to the axes along which whole tiles are moved, and then to those that no reduction crosses."""
+    kernel = forms.kernel
+    nodes = list(walk(*(expr for statement in statements(kernel.body) for expr in expressions(statement))))
+    spans = {kernel.span(node) for node in nodes}
+    reduced = {node.axis for node in nodes if isinstance(node, Collapse)}
+    moved = {axis: access.bytes * (len(access.form) > 1) for axis, access in heaviest.items()}
+    found: Spreads = {}
+    for axis in sorted(heaviest, key=lambda axis: (-moved[axis], axis in reduced, -heaviest[axis].bytes)):
+        beside = {other for span in spans if axis in span for other in span} - {axis}
+        free = [
+            bit
+            for bit in LANE_BITS
+            if not any(found[a, False].threads >> bit & 1 for a in beside if (a, False) in found)
+        ]
+        later = sum(_bits(kernel.tiles[other]) for other in beside if (other, False) not in found)
+        bits = _bits(kernel.tiles[axis])
+        wide = min(heaviest[axis].vector_bits, bits)
+        lanes = min(len(free), max(bits - wide, len(free) - later) if moved[axis] else bits, bits)
+        wide = min(wide, bits - lanes)
+        found[axis, False] = Spread((*[None] * wide, *free[:lanes], *[None] * (bits - wide - lanes)))
+    return found

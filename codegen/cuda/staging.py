@@ -1,0 +1,31 @@
+"""A warpgroup's stores through shared memory and the copy engine."""
+
+from nautilus.codegen.cuda.forms import Slot
+from nautilus.codegen.cuda.layout import DEPTH, STAGING_SLOTS, WARP_ROWS, WIDEST_SPAN, Layout
+from nautilus.codegen.cuda.producer import coordinates
+from nautilus.codegen.cuda.registers import RegisterWriter
+from nautilus.ir.tile import Store
+
+
+def store_by_copy(out: RegisterWriter, store: Store, layout: Layout) -> None:
+    """Each warp swizzles a span of its 16 rows into shared memory, and has the copy engine take it from there."""
+    staged, rows = layout.staged_stores[store], out.words.spreads[layout.row, True]
+    span, steps = staged.span_bytes, staged.span_bytes // 2 // DEPTH
+    with out.braces(f"EACH(m, {layout.row_blocks}) EACH(s, {staged.spans})"):
+        out.line(
+            f"const u32 to = staging + stores++ % {STAGING_SLOTS} * {WARP_ROWS * WIDEST_SPAN};",
+            f"if (lane == 0) copies_have_read<{STAGING_SLOTS - 1}>();",
+            "__syncwarp();",
+        )
+        with out.braces(f"EACH(k, {steps})"):
+            columns = (Slot(False, f"(s * {steps} + k) * 4 + n / 2 * 2 + {end}") for end in (0, 1))
+            ends = ({layout.row: Slot(True, "2 * m + n % 2"), staged.transfer.columns: at} for at in columns)
+            out.line(
+                f"u32 pairs[4], at = lane % 16 * {span} + k * 32 + lane / 16 * 16;",
+                f"EACH(n, 4) pairs[n] = {out.pair(store.value, *ends)};",
+                f"store_matrices(to + (at ^ at >> 3 & {span - 16}), pairs[0], pairs[1], pairs[2], pairs[3]);",
+            )
+        first_row = f"{out.words.first(layout.row, rows)} + {rows.offset('2 * m')}"  # as lane 0 sees it
+        at = coordinates(out, staged, f"s * {span // 2}", first_row)
+        out.line("publish_shared();", "__syncwarp();")
+        out.line(f"if (lane == 0) copy_out(to, {out.words.parameter(staged.descriptor())}, {at});")

@@ -1,0 +1,225 @@
+"""Families for the CUDA generator in which a block is one warp with its operands in registers, and their cost."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from nautilus.ir.expr import Axis, Expr, Fetch, Map, walk
+from nautilus.ir.graph import Role
+from nautilus.ir.ops import OPERATORS
+from nautilus.ir.sizes import power_of_two_above
+from nautilus.ir.strides import contiguous_axis
+from nautilus.ir.target import Target
+from nautilus.ir.tile import Collapse, Dot
+from nautilus.schedules import cost
+from nautilus.schedules.cost import Array, Model
+from nautilus.schedules.family import CudaFamily
+
+WARP, VECTOR_BYTES, SHORTEST_SHARED = 32, 16, 256
+LARGEST_TILE, LARGEST_MATRIX, LONGEST_PRODUCT = 4096, 128, 512
+SCHEDULERS, PRODUCT_CYCLES = 4, 1.7  # in one processor
+BLOCK_JOIN_US, CLUSTER_JOIN_US = 0.12, 0.4
+
+
+@dataclass(frozen=True, eq=False)
+class Warpwise(CudaFamily):
+    """If `teamed`, the `warps` of a thread block and the `cluster` of those share the work of the longest axes.
+
+    Its other knobs: `stream` keeps the largest tensors out of the nearest cache, and `resident` thread blocks must fit
+    on a processor, which limits their registers.
+    """
+
+    label: ClassVar = "cuda warps"
+    teamed: bool = False
+
+    @cached_property
+    def name(self) -> str:
+        return super().name + " team" * self.teamed
+
+    @cached_property
+    def shared_axes(self) -> frozenset[Axis]:
+        if not self.teamed or any(store.scatter for store in self.graph.stores):
+            return frozenset()
+        if self.nesting or self.dots:
+            return frozenset(axis for axis, around in self.nesting.items() if not around)
+        whole = self.graph.axes(Role.WHOLE)
+        longest = max(whole, key=self.covering_tile, default=None)
+        return frozenset(
+            a for a in whole if longest and a.size == longest.size and self.covering_tile(a) >= SHORTEST_SHARED
+        )
+
+    def obstacle(self, target: Target) -> str | None:
+        if self.teamed and not self.shared_axes:
+            return "it has no axis to share"
+        if not self.teamed and not self.graph.axes(Role.TILED, Role.WHOLE, Role.LOOP):
+            return "it has only scalars"
+        if self.dots and any(isinstance(node, Collapse) and node.axis is self.row for node in self.graph.nodes):
+            return "a reduction runs along the rows of a product"
+        return super().obstacle(target)
+
+    def team(self, knobs: Mapping[str, Any]) -> Any:
+        return knobs["warps"] * knobs["cluster"] if self.teamed else 1
+
+    def smallest_matrix(self, axis: Axis) -> int:
+        return 16 if any(axis is dot.axis for dot in self.dots) else 8
+
+    def tile(self, axis: Axis, knobs: Mapping[str, Any]) -> Any:
+        if axis in self.shared_axes and self.graph.roles[axis] == Role.WHOLE:
+            each = np.maximum(2 ** np.ceil(np.log2(self.bucket.largest(axis.size) / self.team(knobs))), 2)
+            return each if each.shape else int(each)
+        return super().tile(axis, knobs)
+
+    def knobs(self, target: Target) -> dict[str, list[int]]:
+        found = {self.knob_of(a): self._tile_sizes(a) for a in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP)}
+        found |= {"warpwise": [1], "warps": [4], "stream": [1, 0], "resident": [1, 2, 4]}
+        if self.teamed:
+            length = max(self.bucket.typical(axis.size) for axis in self.shared_axes)
+            odd = [3, 5, 6, 7, 12] * (length != power_of_two_above(length) and not self.nesting)
+            found |= {"warps": sorted([2, 4, 8, 16, *odd]), "cluster": [1, 2, 4, 8, 16]}
+        return found | {
+            knob: values[:1] if knob == "peel" else values for knob, values in self.mask_knobs(found).items()
+        }
+
+    def _tile_sizes(self, axis: Axis) -> list[int]:
+        least, most = (1 if self.graph.roles[axis] == Role.TILED else 4), LARGEST_TILE
+        if self.dots:
+            only_summed = all(axis not in dot.free for dot in self.dots)
+            least, most = self.smallest_matrix(axis), LONGEST_PRODUCT if only_summed else LARGEST_MATRIX
+        most = min(most, max(self.covering_tile(axis), least))
+        return [1 << n for n in range(most.bit_length()) if 1 << n >= least]
+
+
+class WarpwiseModel(Model):
+    """Here a block is a warp, and a group is a thread block."""
+
+    def __init__(self, family: Warpwise, knobs: Mapping[str, Array], target: Target) -> None:
+        super().__init__(family, knobs, target)
+        self.warpwise, self.team, self.cluster = family, family.team(knobs), knobs.get("cluster", 1)
+        self.blocks = self.blocks * self.team
+        for axis in family.shared_axes:
+            each = np.ceil(self.steps[axis] / self.team)
+            longest = all(self.size(axis.size) >= self.size(other.size) for other in family.shared_axes)
+            # A team may have idle members, but not so many that half as large a team would do as well.
+            self.invalid = self.invalid | (longest & (each * self.team >= 2 * self.steps[axis]))
+            self.steps[axis] = each
+        self.lanes = self._lanes()
+
+    def _lanes(self) -> dict[Axis, Array]:
+        """About how many lanes the generator gives to each axis of a tile that no product spans."""
+        axes = [axis for axis, role in self.graph.roles.items() if role != Role.POINT]
+        if self.family.dots:
+            return {axis: 8 if axis is self.warpwise.row else 4 for axis in axes}
+        widths: dict[Axis | None, int] = {}
+        for tensor, offset in sorted(self.accesses, key=lambda access: self.size(access[0].span)):
+            if len(self.span(offset)) > 1 or len(axes) == 1:
+                widths[contiguous_axis(offset)] = VECTOR_BYTES // tensor.dtype.itemsize
+        reduced = {node.axis for node in self.graph.nodes if isinstance(node, Collapse)}
+        leads = [a for a in axes if a in widths] or [a for a in axes if a not in reduced][:1] or axes[:1]
+        lanes = {axis: np.clip(self.tiles[axis] / widths.get(axis, 1), 1, WARP) for axis in leads}
+        return {axis: np.minimum(self.tiles[axis], WARP / lanes[leads[-1]]) for axis in axes} | lanes
+
+    def own(self, node: Expr) -> Array:
+        """The elements that one thread holds."""
+        span = self.span(node)
+        return np.maximum(self.elements(node) / (self.lanes[span[0]] if len(span) == 1 else WARP), 1)
+
+    def _is_vector(self, offset: Expr) -> bool:
+        return contiguous_axis(offset) in self.span(offset)
+
+    def registers(self) -> Array:
+        states = [state.var for fold in self.graph.live_folds for state in fold.states]
+        sums = set(self.graph.steps.values())
+        products = [dot for dot in self.family.dots if dot not in sums]
+        # The tensor cores write 16 rows, even of a tile of 8.
+        short = np.maximum(16 / self.tiles[self.warpwise.row], 1) if self.family.dots else 1
+        held = sum(self.own(node) * (short if len(self.span(node)) > 1 else 1) for node in (*states, *products))
+        loaded: dict[frozenset[Axis], Array] = {frozenset(): 0.0}
+        for fetch in self.fetches:
+            loops = self.loops(fetch.free)
+            if not any(isinstance(node, Fetch) and self.span(node) for node in walk(fetch.offset)):
+                packing = fetch.dtype.itemsize / 4 if self._is_vector(fetch.offset) else 1
+                loaded[loops] = loaded.get(loops, 0.0) + self.own(fetch) * packing * self._distinct_share(
+                    fetch.offset, fetch.tensor
+                )
+        kept = loaded.pop(frozenset())
+        reduced = [node.args[0] for node in self.graph.nodes if isinstance(node, Collapse) and node.op != "sum"]
+        flying = cost.largest(self.own(node) for node in reduced if node.args and not self.family.dots)
+        return held + kept + cost.largest(loaded.values()) + flying * 0.6 + 26
+
+    def instructions(self) -> Array:
+        """What one warp issues, counting the time that slower units take."""
+        total: Array = 60.0
+        special: Array = 0.0
+        packed = {node for side in self.operands for node in walk(side) if _is_unpacking(node)}
+        for node in self.graph.nodes:
+            count = self.own(node) * self.repeats(node)
+            if isinstance(node, Collapse):
+                shuffles = self.own(node) * 2 * np.log2(self.lanes[node.axis])
+                total = total + (self.own(node.args[0]) + shuffles * (1 if node.op != "sum" else 0.3)) * self.repeats(
+                    *node.args
+                )
+            elif isinstance(node, Map) and node.dtype not in (torch.int64, torch.bool):
+                total = total + count * (0.4 if node in packed else 0.8)
+                special = special + count * OPERATORS[node.op].special
+        for tensor, offset in self.accesses:
+            share = tensor.dtype.itemsize / VECTOR_BYTES if self._is_vector(offset) else 1
+            total = total + self.own(offset) * self.repeats(offset) * share * 2
+        total = total + sum(self.repeats(axis) * 12 for axis in self.family.nesting)
+        products = sum(
+            np.maximum(self.elements(dot), 2 * self.elements(dot) * (self.tiles[self.warpwise.row] < 16))
+            * self.tiles[dot.axis] * self.repeats(*dot.args[:2]) / 2048
+            for dot in self.family.dots
+        )  # fmt: skip
+        return cost.softly_larger(
+            cost.softly_larger(total + products, special * 8), products * PRODUCT_CYCLES * SCHEDULERS
+        )
+
+    def joins(self) -> tuple[int, Array]:
+        """The rounds in which a team exchanges results, and the registers that each thread sends."""
+        shared = self.family.shared_axes
+        folds = [fold for fold in self.graph.live_folds if fold.axis in shared]
+        sent: list[Expr] = [state.var for fold in folds for state in fold.states]
+        rounds = sum(1 + any(state.carried is not state.old for state in fold.states) for fold in folds)
+        whole = [] if folds else [n for n in self.graph.nodes if isinstance(n, Collapse) and n.axis in shared]
+        return rounds + len(whole), sum(self.own(node) for node in (*sent, *whole))
+
+    def total_us(self) -> Array:
+        target, warps, asked = self.target, self.knobs["warps"], self.knobs["resident"]
+        registers, (rounds, sent) = self.registers(), self.joins()
+        shared = sent * WARP * 4 * (warps + self.cluster + 1) + 1024
+        limit = np.minimum(target.registers / (self.threads * asked), cost.MOST_REGISTERS)
+        # Left alone, the assembler takes more registers than it needs.
+        taken = np.minimum(registers * 1.3, limit)
+        room = [
+            target.registers / (taken * self.threads),
+            target.shared_bytes / shared,
+            cost.MOST_THREADS / self.threads,
+        ]
+        resident = np.minimum(np.floor(np.minimum.reduce(np.broadcast_arrays(*room))), 32)
+        groups = np.ceil(self.blocks / warps)
+        each = np.ceil(groups / target.processors)
+        fits = (registers <= limit) & (resident >= asked) & (asked <= 2 * each - 1) & np.logical_not(self.invalid)
+        resident = np.maximum(resident, 1)
+        device, cache = self.memory_us(resident * warps)
+        alone = self.instructions() / target.cycles_per_us
+        busy = cost.softly_larger(alone / SCHEDULERS * 1.15, cache) * each * warps
+        loads = sum(self.repeats(axis) for axis in self.family.nesting if any(axis in f.free for f in self.fetches))
+        joining = (
+            rounds * (BLOCK_JOIN_US + CLUSTER_JOIN_US * (self.cluster > 1)) + sent * (warps + self.cluster) * 0.001
+        )
+        waiting = np.maximum(loads, 1) * cost.MEMORY_LATENCY_US + alone * 1.6
+        # A cluster must lie in one part of the chip, so large ones leave processors unused.
+        places = target.processors * resident * np.where(self.cluster > 2, 1 - 0.012 * self.cluster / resident, 1)
+        waves = np.maximum(groups / places, 1)
+        waves = np.where(waves < 3, np.ceil(waves), waves + 0.5)
+        device = device * (1 + 0.08 * np.minimum(waves - 1, 1) / waves + 0.01 * (self.knobs["stream"] == 0))
+        on_chip = cost.softly_larger(busy, waves * waiting + (waves - 1) * joining)
+        return np.where(fits, cost.EARLY_LAUNCH_US + cost.softly_larger(device, on_chip) + joining, np.inf)
+
+
+def _is_unpacking(node: Expr) -> bool:
+    return isinstance(node, Map) and all(n.dtype.itemsize == 1 for n in walk(node) if isinstance(n, Fetch | Dot))
