@@ -72,13 +72,13 @@ class _Search:
         backends = {
             stage.search.families[c.family].backend for stage in stages for c in stage.stage.choices[:1] if c.knobs
         }
-        handicaps = _is_expansive(plan, self.region) + (self.setting.backend == "cuda" and "cuda" not in backends)
+        handicaps = is_expansive(plan, self.region) + (self.setting.backend == "cuda" and "cuda" not in backends)
         # Of plans that the model can hardly tell apart, the earlier variant and the fewer stages come first.
         self.plans[plan] = plan.estimate_us * HANDICAP**handicaps * (1 + 0.01 * len(self.plans))
         return self.plans[plan]
 
 
-def _is_expansive(plan: Plan, region: Program) -> bool:
+def is_expansive(plan: Plan, region: Program) -> bool:
     def elements(values: Sequence[object]) -> int:
         return sum(region.bucket.typical(value.numel) for value in values if isinstance(value, Tensor))
 
@@ -98,7 +98,7 @@ def explore(
     kept = [plan for plan in plans if search.plans[plan] <= PLAN_SLACK * search.plans[plans[0]]][:MOST_PLANS_KEPT]
     slower = [
         f"plan [{plan.name}] would take about {plan.estimate_us:.3g} µs"
-        + (", and stores more than it reads" if _is_expansive(plan, region) else "")
+        + (", and stores more than it reads" if is_expansive(plan, region) else "")
         for plan in plans
         if plan not in kept
     ]
