@@ -2,22 +2,34 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
 
 from nautilus.ir.build import Rewriter, const
-from nautilus.ir.expr import Axis, Const, Expr, Map, is_const
+from nautilus.ir.expr import Axis, Const, Expr, Map, is_const, is_map
 
 
 def in_padding(expr: Expr, facts: Mapping[Expr, Expr], axis: Axis) -> Expr:
-    """`expr` under `facts`, in lanes past the end of `axis`. A factor that real lanes share cannot spoil a zero."""
+    """`expr` under `facts`, in lanes past the end of `axis`.
 
-    def absorb(node: Expr) -> Expr:
-        if isinstance(node, Map) and node.op == "mul":
-            for zero, other in (node.args, node.args[::-1]):
-                if is_const(zero, 0) and axis not in other.free and not isinstance(other, Const):
-                    return zero
-        return node
+    A factor that real lanes share cannot spoil a zero: were it not finite, neither would they be. That holds only
+    through sums and products, which no infinity can leave.
+    """
+    assumed = Rewriter(facts.get)
 
-    return Rewriter(facts.get, absorb)(expr)
+    def harmless(factor: Expr) -> bool:
+        value = assumed(factor)
+        return math.isfinite(value.value) if isinstance(value, Const) else axis not in factor.free or vanishes(factor)
+
+    @cache
+    def vanishes(node: Expr) -> bool:
+        if is_const(assumed(node), 0):
+            return True
+        if is_map(node, "mul") and node.dtype.is_floating_point:
+            return any(vanishes(zero) and harmless(other) for zero, other in (node.args, node.args[::-1]))
+        passes_on = is_map(node, "add", "sub", "neg", "cast") and node.dtype.is_floating_point
+        return passes_on and all(map(vanishes, node.args))
+
+    return const(0, expr.dtype) if vanishes(expr) else assumed(expr)
 
 
 def under_mask(expr: Expr, facts: Mapping[Expr, Expr]) -> Expr:

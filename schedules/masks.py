@@ -17,6 +17,8 @@ from nautilus.ir.sizes import at_most
 from nautilus.ir.tile import Collapse, Dot, Inside, Var
 from nautilus.schedules.assume import under_mask
 
+LARGEST_CONSTANT = 2**48  # z3's integers never wrap, but a bound made from `sys.maxsize` would
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -108,6 +110,9 @@ def refute(condition: Expr, axis: Axis, found: Interval) -> str | None:
 @lru_cache(maxsize=1024)
 def interval(condition: Expr, axis: Axis) -> Interval:
     """The proved interval of `axis` in which `condition` can hold."""
+    numbers = (node.value for node in walk(condition) if isinstance(node, Const) and isinstance(node.value, int))
+    if any(abs(number) > LARGEST_CONSTANT for number in numbers):
+        return Interval()
     found = _interval(condition, axis)
     return found if found.bounded and refute(condition, axis, found) is None else Interval()
 

@@ -1,0 +1,67 @@
+"""Sums that are held against their own maximum, as in `s == s.amax()` or `exp(s - s.amax())`.
+
+Inlined, such a sum stands twice: once inside the maximum and once beside it. Added up in two orders it has two values,
+so that no element equals the maximum, or one passes it and its exponential overflows.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from nautilus.ir.algebra import Definition, Program, Update
+from nautilus.ir.build import substitute
+from nautilus.ir.expr import Axis, Expr, Reduce, is_map, walk
+from nautilus.ir.graph import Graph, Role
+from nautilus.ir.tile import Dot
+from nautilus.schedules.cuts import canonical
+
+
+@dataclass(frozen=True)
+class Twin:
+    """`total` is part of a result along `axis`, and is also inside a maximum or minimum over that axis."""
+
+    total: Reduce
+    axis: Axis
+
+
+def _outermost(*roots: Expr) -> list[Expr]:
+    return list(walk(*roots, enter=lambda node: not isinstance(node, Reduce)))
+
+
+def twins(values: Iterable[Expr]) -> list[Twin]:
+    found = []
+    for node in _outermost(*values):
+        if is_map(node, "eq", "ne", "lt", "le", "exp", "exp2"):
+            reductions = [part for part in _outermost(node) if isinstance(part, Reduce)]
+            found += [
+                Twin(total, axis)
+                for extreme in reductions
+                if extreme.op in ("max", "min")
+                for total in reductions
+                if total.op == "sum" and total.dtype.is_floating_point
+                for axis in total.free - extreme.free
+                if axis.size == extreme.axis.size and total in walk(substitute(extreme.body, {extreme.axis: axis}))
+            ]
+    return found
+
+
+def bodies(program: Program) -> list[Expr]:
+    return [step.body for step in program.steps if isinstance(step, Definition | Update)]
+
+
+def agree(twin: Twin, graph: Graph) -> bool:
+    """Whether one tile serves both uses, or the tensor cores compute both, which add in one order whatever the tile."""
+    one_tile = graph.roles.get(twin.axis) == Role.WHOLE
+    looped = any(axis.size == twin.axis.size for axis in graph.axes(Role.LOOP))
+    products = (node for node in graph.nodes if isinstance(node, Dot) and node.args[0].dtype.itemsize == 2)
+    on_cores = any(twin.axis in dot.free and dot.free == twin.total.free for dot in products)
+    return (one_tile and not looped) or on_cores
+
+
+def are_parted(terms: Sequence[Expr], stages: Sequence[Program]) -> bool:
+    """Whether more than one of the stages computes a twin of `terms`."""
+    totals = {canonical(twin.total)[0] for twin in twins(terms)}
+
+    def computed(stage: Program) -> set[Expr]:
+        return {canonical(node)[0] for node in walk(*bodies(stage)) if isinstance(node, Reduce)}
+
+    return any(sum(total in computed(stage) for stage in stages) > 1 for total in totals)
