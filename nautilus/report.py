@@ -12,6 +12,7 @@ from nautilus.ir.sizes import Bucket
 from nautilus.ir.space import Decision, Piece, Site, Space
 from nautilus.ir.tile import Kernel, TileProgram
 from nautilus.ir.tile_verify import verify_kernel
+from nautilus.rewrites.rules import RULES
 from nautilus.tuning.builds import label
 
 REFUTED = "Refuted by z3"
@@ -130,7 +131,7 @@ class Report:
         """The parts that have anything to say, as entries under a title."""
         sections: dict[str, Iterable[object]] = {
             "Algebra": [self.algebra] if self.algebra else [],
-            "Rewrites and repairs (each proved by z3)": self.rewrites,
+            "Rewrites and repairs (each proved by z3)": map(_with_algebra, self.rewrites),
             "Kernels": self.kernels,
             "Library calls": self.library_calls,
             "Fallbacks": self.fallbacks,
@@ -147,6 +148,10 @@ class Report:
 def fallbacks_of(steps: Iterable[object]) -> list[Fallback]:
     calls = (step for step in steps if isinstance(step, Call))
     return [Fallback(c.origin.operator or _function(c), c.reason, c.origin.line) for c in calls if c.reason is not None]
+
+
+def _with_algebra(name: str) -> str:
+    return next((f"{name}: {' '.join(rule.algebra.split())}" for rule in RULES if rule.name == name), name)
 
 
 def _function(call: Call) -> str:

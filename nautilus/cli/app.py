@@ -46,15 +46,27 @@ class Backend(StrEnum):
 Address = Annotated[str, typer.Argument(metavar="FILE[:FUNCTION]", help="The spec.")]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", help="One argument, as 'bf16[2,S,128]' or 'i64[8192]<50257'. Replaces get_inputs()."),
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="TYPE",
+        help="One argument, as 'bf16[2,S,128]' or 'i64[8192]<50257'. Replaces get_inputs().",
+    ),
 ]
-Sizes = Annotated[list[str] | None, typer.Option("--size", help="What to tune a named size for: S=4096 or S=512,4096.")]
+Sizes = Annotated[
+    list[str] | None,
+    typer.Option("--size", metavar="NAME=SIZES", help="What to tune a named size for: S=4096 or S=512,4096."),
+]
 Backward = Annotated[bool, typer.Option("--backward", help="Include the backward pass.")]
 TargetName = Annotated[
-    str | None, typer.Option("--target", help="Such as sm_90a. By default this GPU, or else sm_90a.")
+    str | None, typer.Option("--target", metavar="NAME", help="Such as sm_90a. By default this GPU, or else sm_90a.")
 ]
-EffortOption = Annotated[Effort, typer.Option(help="The cost model alone, about 10 s of tuning, or about 60 s.")]
-BackendOption = Annotated[Backend, typer.Option(help="auto races both generators and library calls.")]
+EffortOption = Annotated[
+    Effort, typer.Option(case_sensitive=False, help="The cost model alone, about 10 s of tuning, or about 60 s.")
+]
+BackendOption = Annotated[
+    Backend, typer.Option(case_sensitive=False, help="auto races both generators and library calls.")
+]
 Strict = Annotated[bool, typer.Option("--strict", help="Fail where an operator would be left to PyTorch.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Overwrite a file that this command did not write.")]
@@ -104,7 +116,9 @@ def search(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Where NAME.py goes.")] = Path("kernels"),
     effort: EffortOption = Effort.full,
     backend: BackendOption = Backend.auto,
-    budget: Annotated[float | None, typer.Option(min=0, metavar="SECONDS", help="In place of the effort's.")] = None,
+    budget: Annotated[
+        float | None, typer.Option(min=0, metavar="SECONDS", help="Time to tune for, in place of the effort's.")
+    ] = None,
     storage: Annotated[
         str | None, typer.Option(metavar="URL", help="A database or a journal file, to share the search with others.")
     ] = None,
@@ -210,7 +224,7 @@ def export(file: Path, force: Force = False) -> None:
         from nautilus.cli.cache import export_records
 
         count = export_records(file, force)
-    _show(f"Wrote {count} records to {file}.")
+    _show(f"Wrote {count} record{'s' * (count != 1)} to {file}.")
 
 
 @cache_app.command("import")

@@ -37,7 +37,7 @@ class Wrapper:
     def __init__(self, spec: Spec, case: Case, traced: Traced) -> None:
         self.name, self._spec, self._case, self._traced = spec.name, spec, case, traced
         for cause in traced.breaks:
-            raise NautilusError(f"{self.name} is not one graph: {cause.reason.partition(chr(10))[0]} ({cause.line})")
+            raise NautilusError(f"{self.name} is not one graph, since it has a {cause}")
         if len(traced.programs) != 1:
             raise NautilusError(f"{self.name} computes nothing from its inputs")
         self._program, self._results = traced.programs[0], count_results(traced)

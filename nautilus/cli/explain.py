@@ -16,7 +16,7 @@ from nautilus.tuning.records import Records
 def explanation(spec: Spec, options: Options, target: Target, html: Path | None, force: bool) -> Report:
     if html:
         need_writable(html, MARK, force)
-    traced = spec.trace(spec.case("meta"))
+    _, traced = spec.lifted("meta")
     records = Records(pipeline.gpu_of(target), pipeline.setting_for(options, target))
     parts = [
         pipeline.untimed(program, records.setting, records.gpu) for program in (*traced.programs, *traced.backward)

@@ -89,7 +89,7 @@ class Plot:
             shapes.append(f'<path class="line" d="M{" L".join(f"{self._x(x)},{self._y(y)}" for x, y in line)}"/>')
         for x, y, name in dots:
             shapes.append(f'<circle cx="{self._x(x)}" cy="{self._y(y)}" r="4"><title>{escape(name)}</title></circle>')
-            shapes += [_text(self._x(x), self._y(y) + 18, name)] * labelled
+            shapes += [_text(self._x(x) - 8, self._y(y) - 6, name, "end")] * labelled
         return _svg(WIDTH, HEIGHT, shapes)
 
 

@@ -35,7 +35,10 @@ def page(name: str, report: Report, parts: Sequence[Compiled], records: Records)
     times = [(s, d.measured_us or sum(choice.estimate_us for choice in d.choices)) for s, d in spaces]
     kind = "measured" if report.measured_us else "estimated"
     figures = [
-        _figure(f"Roofline, with {kind} times. Work counts masked terms too.", _roofline(times, records.setting.target))
+        _figure(
+            f"Roofline, with {kind} times. Masked terms count as work, so skipping them can beat the roof.",
+            _roofline(times, records.setting.target),
+        )
     ]
     found = [record for space, _ in spaces if (record := records.find(space))]
     figures += [_figure(f"Tuning of {r.program}", _history(r)) for r in found if any(t.us for t in r.trials)]

@@ -1,8 +1,8 @@
 """With no GPU to run on: the chosen schedule at small sizes, on the CPU, against eager."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from nautilus import codegen, pipeline, runtime
 from nautilus.cli.gradients import Gradients
 from nautilus.cli.judge import Truth
 from nautilus.cli.problems import UserCodeFailed
-from nautilus.cli.spec import Case, Spec
+from nautilus.cli.spec import Case, Spec, users_code
 from nautilus.errors import InternalError, Unsupported
 from nautilus.frontend import Argument, Returned, Traced
 from nautilus.ir import tile_evaluate
@@ -32,9 +32,20 @@ LONGEST_KEPT, MOST_ELEMENTS, MOST_TERMS, MOST_BLOCKS = 256, 1 << 24, 1 << 31, 25
 def rehearse(spec: Spec, case: Case, parts: Sequence[Compiled], setting: Setting) -> str:
     """Says what was checked. Raises if the result is wrong."""
     for sizes in _shrinkings(case):
-        with suppress(UserCodeFailed, Unsupported):  # the spec has sizes of its own, or is still too large
+        try:
             return _rehearse(spec, sizes, parts, setting)
-    return "Not checked: the spec does not run at smaller sizes, and is too large for the interpreter at its own."
+        except Unsupported:  # it is still too large
+            continue
+        except UserCodeFailed as failure:
+            if _is_a_mistake(failure.__cause__, bool(sizes)):
+                raise
+    return "Not checked: the spec does not run on the CPU at any size that the interpreter can take."
+
+
+def _is_a_mistake(error: BaseException | None, shrunk: bool) -> bool:
+    """Meta tensors let wrong types and indices through. Other errors may come of the smaller sizes, or of the CPU."""
+    types = re.search(r"same dtype|expected scalar type", str(error))
+    return bool(types) or (isinstance(error, IndexError) and not shrunk)
 
 
 def _tensors(case: Case) -> list[torch.Tensor]:
@@ -68,7 +79,8 @@ def _rehearse(spec: Spec, sizes: Mapping[int, int], parts: Sequence[Compiled], s
     places, functions = zip(*(_runner(linked) for linked, _ in small), strict=True)
     with torch.no_grad(), torch.random.fork_rng([]):
         state = torch.get_rng_state()
-        truth = Truth.of(case)
+        with users_code(spec.path):
+            truth = Truth.of(case)
         torch.set_rng_state(state)
         complaint = truth.complaint(_result(case, traced, functions), case.args)
     shapes = ", ".join(str(list(leaf.shape)) for leaf in tree_leaves(case.args) if isinstance(leaf, torch.Tensor))

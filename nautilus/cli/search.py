@@ -95,8 +95,7 @@ def search(
 def _find(spec: Spec, options: Options, target: Target, control: Control) -> Finding:
     gpu, setting = pipeline.gpu_of(target), pipeline.setting_for(options, target)
     timed = gpu != pipeline.NO_GPU and options.effort != "none"
-    case = spec.case("cuda" if timed else "meta")
-    traced = spec.trace(case)
+    case, traced = spec.lifted("cuda" if timed else "meta")
     wrapper, programs = Wrapper(spec, case, traced), [*traced.programs, *traced.backward]
     for program in programs if options.strict else ():
         pipeline.refuse_fallbacks(program)

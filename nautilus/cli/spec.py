@@ -22,6 +22,7 @@ from nautilus.cli.problems import UserCodeFailed
 from nautilus.codegen.text import identifier
 from nautilus.errors import NautilusError
 from nautilus.frontend import Traced, trace
+from nautilus.ir.algebra import Call, Program
 from nautilus.ir.sizes import power_of_two_above
 from nautilus.tuning.store import digest
 from nautilus.tuning.tensors import memory_of
@@ -227,6 +228,18 @@ class Spec:
             raise NautilusError(f"get_inputs() must return a list of arguments, not {type(given).__name__}")
         return subject, [given] if isinstance(given, torch.Tensor) else list(given)
 
+    def lifted(self, device: str) -> tuple[Case, Traced]:
+        """A case and its trace. Dynamo cannot follow `torch.tensor(..., device="meta")`, so the CPU may stand in."""
+        case = self.case(device)
+        try:
+            return case, self.trace(case)
+        except NautilusError as error:
+            if device != "meta" or "allow_non_fake_inputs" not in str(error.__cause__):
+                raise
+        traced = self.trace(case := self.case("cpu"))
+        programs, backward = ([_placed_anywhere(p) for p in each] for each in (traced.programs, traced.backward))
+        return case, replace(traced, programs=programs, backward=backward)
+
     def trace(self, case: Case, named_sizes: bool = True) -> Traced:
         """A mistake such as a wrong shape is shown as eager shows it."""
         for each, tensor in zip(self.inputs if named_sizes else (), case.args, strict=False):
@@ -258,6 +271,16 @@ class Spec:
                         f"{self.name} is not one graph: it looks at a tensor's values ({where})"
                     ) from None
                 raise
+
+
+def _placed_anywhere(program: Program) -> Program:
+    """A call that names the meta device runs wherever the program's inputs lie."""
+
+    def moved(call: Call) -> Call:
+        args, kwargs = tree_map_only(torch.device, lambda _: torch.device("meta"), (call.args, call.kwargs))
+        return replace(call, args=args, kwargs=kwargs)
+
+    return replace(program, steps=tuple(moved(step) if isinstance(step, Call) else step for step in program.steps))
 
 
 def _learning(args: list[Any]) -> list[int]:

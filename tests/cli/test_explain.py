@@ -34,7 +34,16 @@ def test_it_shows_each_step_and_each_fallback_with_its_line(nautilus, spec):
     text = nautilus(
         "explain", spec(MIXED.replace("qr(weights)", "qr(weights.float())")), *inputs, "--html", "page.html"
     )
-    for words in ("Algebra", "repair:", "Kernels", "Proved by z3: every access", "Pruned", "linalg_qr", "spec.py:5"):
+    for words in (
+        "Algebra",
+        "pull_normaliser: ",
+        "repair:",
+        "Kernels",
+        "Proved by z3: every access",
+        "Pruned",
+        "linalg_qr",
+        "spec.py:5",
+    ):
         assert words in text.stdout
     page = Page("page.html")
     assert page.tags.count("svg") == 3

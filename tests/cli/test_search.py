@@ -58,6 +58,12 @@ def test_the_model_form_with_its_backward_pass(nautilus, spec):
     assert "Checked" in result.stdout
 
 
+def test_a_constant_made_on_the_inputs_device(nautilus, spec):
+    text = "def f(x): return x * torch.tensor(0.5, device=x.device) + torch.rand(8, device=x.device)"
+    assert "Checked" in nautilus("search", spec(text), "-i", "f32[8]").stdout
+    assert "cpu" not in Path("kernels/f.py").read_text().partition("def launch_f")[2]
+
+
 def test_what_a_spec_prints_stays_out_of_the_json(nautilus, spec):
     result = nautilus("search", spec("print('hello')" + NORMALISE), "--json", "-i", "BF16[3, 16]", "-i", "bfloat16[16]")
     assert "bf16[3, 16]" in json.loads(result.stdout)["algebra"]
@@ -96,6 +102,8 @@ def test_a_missing_file_or_function(nautilus, spec):
         ("def f(:", "SyntaxError"),
         ("def f(x): return x\ndef get_inputs(): raise KeyError('size')", "KeyError"),
         ("def f(x): return x @ x\ndef get_inputs(): return [torch.ones(2, 3)]", "RuntimeError"),
+        ("def f(x): return x @ x.half()\ndef get_inputs(): return [torch.ones(3, 3)]", "same dtype"),
+        ("def f(x, i): return x[i]\ndef get_inputs(): return [torch.ones(3), torch.arange(5)]", "IndexError"),
     ],
 )
 def test_a_spec_that_raises_shows_its_own_traceback(nautilus, spec, text, shown):
