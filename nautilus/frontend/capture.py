@@ -13,6 +13,7 @@ from torch._functorch.partitioners import default_partition
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import FakeTensor
 
+from nautilus.errors import NautilusError
 from nautilus.frontend.composites import prepare
 from nautilus.frontend.decompositions import decompositions
 from nautilus.frontend.guards import guard_overlaps, guard_signs_of_zero
@@ -36,6 +37,7 @@ def capture(
     names: dict[str, str] = {}  # the backward graph knows saved inputs by their names in the forward graph
     floats: set[str] = set()
     programs: dict[Pass, Lifted] = {}
+    kinds: set[Pass] = set()
 
     def name_inputs(graph: fx.GraphModule) -> None:
         originals = {node.name: inputs[at] for node, at in positions(graph).items()}
@@ -54,6 +56,7 @@ def capture(
         return forward, backward
 
     def compiler(kind: Pass, graph: fx.GraphModule, _: Any) -> Runner:
+        kinds.add(kind)
         if kind != "backward":
             name_inputs(graph)
             _guard_changed_inputs(inputs, graph)
@@ -79,7 +82,25 @@ def capture(
         compiled: Callable[..., Any] = stages(module, examples)
     # Dynamo 2.11 remembers by name which floats had to become constants, and would do the same to other functions'.
     TensorifyState.clear()
-    return compiled
+    return _refusing_double_backward(compiled) if "forward" in kinds else compiled
+
+
+def _refusing_double_backward(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """AOTAutograd refuses only by way of saved inputs. Of a gradient made from other tensors it drops the gradient."""
+
+    def refuse(_: Any) -> None:
+        if torch.is_grad_enabled():
+            raise NautilusError(
+                "a compiled function has no double backward, so create_graph=True cannot pass through it"
+            )
+
+    def call(*args: Any) -> Any:
+        outputs = compiled(*args)
+        for node in {getattr(output, "grad_fn", None) for output in outputs} - {None}:
+            node.register_prehook(refuse)
+        return outputs
+
+    return call
 
 
 def positions(graph: fx.GraphModule) -> dict[fx.Node, int]:

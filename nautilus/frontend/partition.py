@@ -34,6 +34,8 @@ def repartition(
     `outputs` counts the results of `forward` that come before what it saves.
     """
     saved = forward.graph.output_node().args[0][outputs:]  # type: ignore[index]
+    for module in (forward, backward):
+        _describe_tuples(module.graph)
     if not all(map(_is_plain, saved)) or _hooks_rewrite_graphs():
         return None
     lifted = lift(_joined(forward, backward, outputs, saved))
@@ -49,12 +51,21 @@ def repartition(
     only_tensors = all(isinstance(fake_of(node), torch.Tensor) for node in saved)
     if not changed.isdisjoint(kept) or (not only_tensors and any(isinstance(value, Opaque) for value in kept)):
         return None
-    first = replace(halves.forward, outputs=(*joint.outputs, *kept, *halves.symbols))
+    results = halves.forward.outputs
+    first = replace(halves.forward, outputs=(*results[:outputs], *(v for v in results[outputs:] if v not in constants)))
     second = replace(halves.backward, inputs=(*halves.symbols, *kept, *joint.tangents, *constants))
     nodes = dict(zip(joint.inputs, given, strict=False))
     stand_ins = _save_instead(forward, outputs, kept, halves.symbols, nodes, lifted)
     _take_instead(backward, len(saved), [*stand_ins[len(kept) :], *stand_ins[: len(kept)]])
     return replace(lifted, program=first), replace(lifted, program=second)
+
+
+def _describe_tuples(graph: fx.Graph) -> None:
+    """The calls by which a checkpoint repeats its random draws come with no example of the tuple that they return."""
+    for node in reversed(graph.nodes):
+        if "val" not in node.meta and node.users and all(user.target is operator.getitem for user in node.users):
+            items: dict[Any, Any] = {user.args[1]: fake_of(user) for user in node.users}
+            node.meta["val"] = tuple(items.get(place) for place in range(max(items) + 1))
 
 
 def _is_plain(saved: Any) -> bool:

@@ -38,7 +38,7 @@ def unrounded(value: Expr) -> Expr:
 
 
 def compared_for_equality(step: Step) -> list[Tensor]:
-    """A maximum's gradient finds the maximum's place in this way, which needs the very bits that the forward pass had."""
+    """The gradient of a maximum finds its place in this way, which needs the very bits of the forward pass."""
     nodes = walk(step.body) if isinstance(step, Definition) else ()
     tests = (node.args for node in nodes if is_map(node, "eq") and node.args[0].dtype.is_floating_point)
     return tensors_read(*(side for sides in tests if not any(isinstance(s, Const) for s in sides) for side in sides))
@@ -55,10 +55,7 @@ class Expansion:
         self.expansive: dict[Tensor, frozenset[Tensor]] = {}
         self.in_the_way: set[Tensor] = set()  # roots of the operands of a product that is expansive itself
         self._given = {*joint.inputs, *(t for step in joint.steps if isinstance(step, Call) for t in step.writes)}
-        gradients = set(joint.tangents)
         for step in joint.steps:
-            if not gradients.isdisjoint(step.reads):
-                gradients.update(step.writes)
             if not isinstance(step, Definition) or step.tensor not in joint.definitions:
                 continue
             tensor, body = step.tensor, self.inline(step.body)
@@ -70,7 +67,9 @@ class Expansion:
             elif tensor not in barred and tensor not in joint.materialised and self._expands(step, body, roots):
                 self.expansive[tensor] = roots or frozenset({tensor})
                 # The casts of a gradient are autograd's, and an intermediate may stay wider than eager keeps it.
-                self.inline.bodies[tensor] = replace(step, body=unrounded(body) if tensor in gradients else body)
+                self.inline.bodies[tensor] = replace(
+                    step, body=unrounded(body) if tensor in joint.of_tangents else body
+                )
 
     def _is_free(self, step: Definition, body: Expr) -> bool:
         return not reduces(body) and (is_copy(step) or (self._outgrows(step.tensor, body) and not _pairs(body)))
@@ -131,9 +130,8 @@ def write_out(joint: Joint, for_good: bool = True) -> Joint:
             yield replace(step, body=expansion.inline(step.body)) if broadcasts and row_sum else step
         else:
             first, *rest = peaks.unscaled(replace(step, body=expansion.inline(step.body)))
-            if any(joint.bucket.typical(t.numel) > joint.bucket.typical(step.tensor.numel) for t in step.reads):
-                sinks.add(first.tensor)
-            elif reduces(step.body):
+            size = joint.bucket.typical
+            if reduces(step.body) or any(size(tensor.numel) > size(step.tensor.numel) for tensor in step.reads):
                 sinks.add(first.tensor)
             yield from (first, *rest)
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 
-from nautilus.ir.algebra import Call, Definition, Input, Output, Program, Step, View
+from torch.utils._pytree import tree_leaves
+
+from nautilus.ir.algebra import Call, Definition, Input, Opaque, Output, Program, Step, View
 from nautilus.ir.expr import Expr, Reduce, Tensor, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.schedules.storage import live_steps, mutated_by
@@ -56,6 +58,15 @@ class Joint:
         }
 
     @cached_property
+    def of_tangents(self) -> set[Input]:
+        """The tangents, and all that is computed from one."""
+        found = set(self.tangents)
+        for step in self.backward:
+            if not found.isdisjoint(arguments_of(step)):
+                found.update(results_of(step))
+        return found
+
+    @cached_property
     def materialised(self) -> set[Tensor]:
         """The tensors that must lie in memory, laid out as they are declared."""
         handed_out = {value for value in (*self.outputs, *self.gradients) if isinstance(value, Tensor)}
@@ -79,6 +90,15 @@ def fresh_name(hint: str, taken: set[str]) -> str:
     name = next(name for n in count() if (name := f"{hint}_{n}" if n else hint) not in taken)
     taken.add(name)
     return name
+
+
+def arguments_of(step: Step) -> list[Tensor | Opaque]:
+    leaves = tree_leaves((step.function, step.args, step.kwargs)) if isinstance(step, Call) else step.reads
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor | Opaque)]
+
+
+def results_of(step: Step) -> list[Tensor | Opaque]:
+    return [result for result in step.results if result] if isinstance(step, Call) else list(step.writes)
 
 
 def live(steps: Sequence[Step], wanted: Iterable[Output]) -> list[Step]:

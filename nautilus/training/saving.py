@@ -1,26 +1,24 @@
 """What the forward pass saves: the cheapest set of tensors from which the backward pass can recompute the rest."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import networkx as nx
 import sympy
-from torch.utils._pytree import tree_leaves
 
-from nautilus.ir.algebra import Call, Definition, Opaque, Program, Step, View
-from nautilus.ir.build import cast, widen
-from nautilus.ir.expr import Reduce, Tensor, walk
+from nautilus.ir.algebra import Definition, Opaque, Program, Step, View, axes_of
+from nautilus.ir.build import cast, load, widen
+from nautilus.ir.expr import Load, Reduce, Tensor, walk
 from nautilus.schedules.products import is_contraction
 from nautilus.training.expansive import compared_for_equality, is_copy
-from nautilus.training.joint import Joint, live, reduces
+from nautilus.training.joint import Joint, arguments_of, live, reduces, results_of
 
-# Passes over a saved tensor's bytes. An output is dear because saving it forbids the caller to change it in place.
-READ, WRITTEN_AND_READ, HANDED_OUT = 1, 2, 4
+READ, WRITTEN_AND_READ = 1, 2  # the passes over its bytes that saving a tensor adds
 
 
 @dataclass(frozen=True)
 class Halves:
-    """`forward` returns the joint's outputs, `saved` and `symbols`. `backward` takes `symbols`, `saved` and tangents."""
+    """`forward` returns outputs, what it saves, and `symbols`. `backward` takes `symbols`, `saved` and the tangents."""
 
     forward: Program
     backward: Program
@@ -28,10 +26,10 @@ class Halves:
     symbols: tuple[sympy.Symbol, ...]
 
 
-def halves(joint: Joint) -> Halves:
+def halves(joint: Joint, saved_by_eager: set[Tensor]) -> Halves:
     made = {tensor: step for step in joint.forward if isinstance(step, Definition | View) for tensor in step.writes}
-    early = dict.fromkeys([*joint.inputs, *(value for step in joint.forward for value in _results(step))])
-    wanted = [value for step in joint.backward for value in _arguments(step)] + list(joint.gradients)
+    early = dict.fromkeys([*joint.inputs, *(value for step in joint.forward for value in results_of(step))])
+    wanted = [value for step in joint.backward for value in arguments_of(step)] + list(joint.gradients)
     wanted = [value for value in dict.fromkeys(wanted) if isinstance(value, Tensor | Opaque) and value in early]
     again = _recomputed(joint, made, [value for value in wanted if isinstance(value, Tensor)])
     needed = {*wanted, *(tensor for source in again for tensor in made[source].reads)}
@@ -49,7 +47,18 @@ def halves(joint: Joint) -> Halves:
     backward = [new for step in joint.backward for new in (*with_sources(step.reads), step)]
     backward += with_sources(list(made))
     symbols = tuple(joint.bucket.hints)
-    results = (*joint.outputs, *saved, *symbols)
+    handed_out = with_bases(forward, joint.outputs).difference(saved_by_eager, joint.inputs)
+    copies = {
+        t: replace(t, name=joint.fresh(f"{t.name}_saved")) for t in saved if isinstance(t, Tensor) and t in handed_out
+    }
+    for tensor, copy in copies.items():  # the caller may change an output in place, as eager would let them
+        written = max(place for place, step in enumerate(forward) if tensor in step.writes)
+        forward.insert(written + 1, Definition(copy, widen(load(tensor, axes_of(tensor.shape)))))
+    results = (
+        *joint.outputs,
+        *(copies.get(value, value) if isinstance(value, Tensor) else value for value in saved),
+        *symbols,
+    )
     return Halves(
         Program(joint.name, joint.inputs, tuple(live(forward, results)), results, joint.bucket),
         Program(
@@ -64,12 +73,13 @@ def halves(joint: Joint) -> Halves:
     )
 
 
-def _results(step: Step) -> list[Tensor | Opaque]:
-    return [result for result in step.results if result] if isinstance(step, Call) else list(step.writes)
-
-
-def _arguments(step: Step) -> list[object]:
-    return tree_leaves((step.function, step.args, step.kwargs)) if isinstance(step, Call) else list(step.reads)
+def with_bases(steps: Sequence[Step], values: Iterable[object]) -> set[Tensor]:
+    """The tensors among `values`, and those of which they are views."""
+    found = {value for value in values if isinstance(value, Tensor)}
+    for step in reversed(steps):
+        if isinstance(step, View) and step.tensor in found:
+            found.add(step.base)
+    return found
 
 
 def _multiplies(step: Step) -> bool:
@@ -110,7 +120,6 @@ def _recomputed(joint: Joint, made: dict[Tensor, Definition | View], wanted: lis
             cheap.add(tensor)
             flow.add_edges_from(((source, "read"), tensor) for source in made[tensor].reads)
             waiting += made[tensor].reads
-            passes = HANDED_OUT if tensor in joint.outputs else WRITTEN_AND_READ
         else:
             flow.add_edge("forward", tensor)
         size = max(joint.bucket.typical(tensor.numel), 1) * tensor.dtype.itemsize
@@ -135,6 +144,7 @@ def _with_kept_roundings(steps: tuple[Step, ...], shared: set[object]) -> list[S
             if step.tensor in compared and step.tensor in shared:
                 step = replace(step, body=widen(cast(step.body, step.tensor.dtype)))
             if any(node.op in ("max", "min") for node in reductions) or (step.tensor in compared and not reductions):
-                compared.update(step.reads)
+                nodes = walk(step.body, enter=lambda node: not is_contraction(node))
+                compared.update(node.tensor for node in nodes if isinstance(node, Load))
         result.append(step)
     return result[::-1]

@@ -1,0 +1,99 @@
+"""Generated kernels for both passes: interpreted at small sizes, built at full size, and run on a GPU."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import nautilus
+from benchmarks import suite
+from benchmarks.workload import Draw
+from examples import train_gpt2
+from tests.frontend.lifting import Evaluated
+from tests.training.gradients import assert_meets_contract, with_gradients
+from tests.training.test_algebra import meta
+from tests.workloads import SMALL_INPUTS, small
+
+INTERPRETED = ("attn_causal_gqa", "attn_sigmoid", "sinkhorn_points", "linear_gelu", "add_rmsnorm")
+
+
+@pytest.mark.parametrize("name", SMALL_INPUTS)
+def test_the_gradients_of_every_workload_meet_the_contract(name):
+    """Interpreting all of them takes minutes, so the algebra's evaluator stands in for the kernels of most."""
+    function, args = small(name)
+    interpreted = name in INTERPRETED
+    compiled = nautilus.compile(function, interpret=True, strict=True) if interpreted else Evaluated(function)
+    assert_meets_contract(compiled, function, args)
+
+
+def padded(q, k, v, real):
+    """A finite fill, as many models have. A row with no real key then weighs all keys alike."""
+    return suite.attend(suite.scores(q, k).masked_fill(~real, -1e9), v)
+
+
+def hard_inputs(d, length, width):
+    q, k, v = suite.qkv(1, 2, 2, length, length, width)(d)
+    real = d.uniform(length, length) > 0.2
+    real[::7] = False
+    return [(q * 30, k * 30, v, real), (q, k + 20, v + 50, real)]
+
+
+def test_huge_logits_large_means_and_rows_of_padding():
+    compiled = nautilus.compile(padded, interpret=True, strict=True)
+    for args in hard_inputs(Draw("cpu", 0), 70, 16):
+        assert_meets_contract(compiled, padded, args)
+
+
+def test_a_chunked_loss_with_a_ragged_last_chunk(monkeypatch):
+    monkeypatch.setattr("nautilus.training.chunks.WIDEST_RESULT", 8)
+    d, function = Draw("cpu", 0), suite.linear_cross_entropy
+    args = d.normal(70, 16) * 8, d.weight(700, 16), d.integers(700, 70)
+    assert_meets_contract(nautilus.compile(function, interpret=True, strict=True), function, args)
+
+
+def test_the_cuda_generator_serves_both_passes_of_attention():
+    report = nautilus.explain(suite.causal_attention, *(meta(2, 16, 4096, 128) for _ in range(3)), backend="cuda")
+    assert [kernel.backend for kernel in report.kernels] == ["cuda"] * 4
+    assert report.scratch_bytes == 2 * 16 * 4096 * 4
+
+
+def test_the_example_follows_eager(capsys):
+    assert train_gpt2.main(["--tiny", "--compare", "--steps", "3", "--batch", "1", "--effort", "none"]) == 0
+    assert "from eager's" in capsys.readouterr().out
+
+
+def test_the_example_names_a_text_that_is_too_short(tmp_path, capsys):
+    (tmp_path / "a.txt").write_text("too short")
+    with pytest.raises(SystemExit):
+        train_gpt2.main(["--tiny", "--text", str(tmp_path / "a.txt")])
+    assert "has 9 bytes" in capsys.readouterr().err
+
+
+ON_GPU = {
+    "causal": (suite.causal_attention, suite.qkv(2, 4, 4, 1000, 1000, 128)),
+    "grouped": (suite.causal_gqa, suite.qkv(1, 8, 2, 1024, 1024, 64)),
+    "sigmoid": (suite.sigmoid_attention, suite.qkv(1, 4, 4, 1024, 1024, 128)),
+    "sdpa": (lambda q, k, v: F.scaled_dot_product_attention(q, k, v), suite.qkv(1, 4, 4, 577, 577, 64)),
+    "huge_logits": (padded, lambda d: hard_inputs(d, 512, 64)[0]),
+    "layer_norm": (suite.layer_norm, lambda d: (d.normal(3000, 1024), d.normal(1024), d.normal(1024))),
+    "loss": (suite.linear_cross_entropy, lambda d: (d.normal(3000, 640), d.weight(5001, 640), d.integers(5001, 3000))),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+@pytest.mark.parametrize("name", ON_GPU)
+def test_gradients_on_a_gpu_meet_the_contract_and_repeat(name, backend):
+    function, inputs = ON_GPU[name]
+    args, compiled = inputs(Draw("cuda", 0)), nautilus.compile(function, strict=True, effort="none", backend=backend)
+    assert_meets_contract(compiled, function, args)
+    assert all(map(torch.equal, with_gradients(compiled, args), with_gradients(compiled, args)))
+
+
+@pytest.mark.gpu
+def test_training_memory_on_a_gpu_is_linear_in_the_length():
+    args = suite.qkv(1, 2, 2, 16384, 16384, 64)(Draw("cuda", 0))
+    compiled = nautilus.compile(suite.causal_attention, strict=True, effort="none")
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    with_gradients(compiled, args)
+    assert torch.cuda.max_memory_allocated() - before < 12 * args[0].nbytes  # one matrix of scores is 256 times it
