@@ -1,0 +1,161 @@
+"""Identities of the real numbers that floats do not keep, or keep only under a condition."""
+
+from math import inf, nan
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.hazards.harness import in_both_types, positions
+
+
+@pytest.mark.parametrize("length", [131, 33_001])
+def test_moments_around_a_large_mean(check, draw, length):
+    def fn(x):
+        centred = x - x.mean(-1, keepdim=True)
+        return x.std(-1), centred.square().mean(-1)
+
+    check(fn, draw.normal(3, length, mean=3000))
+
+
+def test_a_variance_whose_first_element_is_an_outlier(check, draw):
+    x = draw.normal(33_001, 2, mean=500)
+    x[0] = -3000
+    check(lambda x: x.var(0), x)
+
+
+@in_both_types
+def test_a_layer_norm_with_a_large_mean_before_a_product(check, draw, dtype):
+    x = draw.normal(67, 1096, mean=1000 if dtype == torch.float32 else 40)
+    check(lambda x, w: F.layer_norm(x, x.shape[-1:]) @ w.T, x, draw.normal(16, 1096))
+
+
+def test_distances_between_points_far_from_the_origin(check, draw):
+    points = draw.normal(37, 16, mean=5000), draw.normal(70, 16, mean=5000)
+    check(lambda x, y: (x[:, None] - y).square().sum(-1), *points)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16])
+def test_no_factor_moves_so_that_float16_overflows(check, draw):
+    large = draw.normal(20, 136, mean=300), draw.normal(136, 24, mean=300)
+    check(lambda x, w: (x / 4096) @ w, *large)
+    check(lambda x, gain, w: (F.rms_norm(x, (136,)) * gain) @ w, large[0], large[1][:, 0], large[1] / 3000)
+    check(lambda x, a, b: (x @ a) @ b, draw.normal(300, 24, scale=1e-4), large[1].T, large[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_long_sums_accumulate_in_float32(check, draw):
+    x = draw.normal(20_011, 3, mean=1, scale=0.1)
+    check(lambda x: (x.sum(0), x.mean(), x.T @ x), x)
+
+
+def test_casts_that_the_user_wrote_keep_their_rounding(check, draw):
+    def fn(x):
+        narrow = x.half().float(), x.bfloat16().float(), x.to(torch.float8_e5m2).float(), x.int().float()
+        return [(x - rounded).abs().sum(-1) for rounded in narrow]
+
+    check(fn, draw.normal(3, 131, scale=200))
+
+
+def test_the_low_half_of_a_split_product_is_kept(check, draw):
+    check(lambda x, w: (x - x.bfloat16().float()) @ w, draw.normal(20, 70), draw.normal(70, 20))
+
+
+def test_nothing_cancels_that_could_be_nan(check, draw):
+    def fn(x):
+        return 0 * x, x + -x, x * x.reciprocal(), x.sqrt().square(), x.log().exp(), x >= x, ~(x < 1), 1 / (x * -0.0)
+
+    check(fn, draw.listed([2.5, 0.0, -0.0, -4.0, inf, -inf, nan]))
+
+
+@in_both_types
+def test_a_decay_is_not_split_into_factors_that_overflow(check, draw):
+    def fn(decay, q, k, v):
+        i, j = positions(scores := q @ k.T)
+        return (scores * torch.where(j <= i, (decay[:, None] - decay).exp(), 0).to(v.dtype)) @ v
+
+    check(fn, -3 * torch.arange(136.0, device=draw.device), *draw.attention(136, 136))
+
+
+@in_both_types
+def test_a_scale_of_either_sign_stays_inside_an_extreme(check, draw):
+    scale = draw.listed([[3.0], [-3.0], [0.0], [-0.25]])
+    check(lambda x, s: ((x * s).amin(-1), (x * -2).amax(-1), (x * s).argmax(-1)), draw.normal(4, 1031), scale)
+    check(lambda q, k, v, s: (q @ k.T * s).softmax(-1) @ v, *draw.attention(4, 264), scale)
+    check(lambda q, k, v: (q @ k.T * -4).softmax(-1) @ v, *draw.attention(70, 264))
+
+
+def test_a_factor_of_zero_stays_inside_a_sum_that_would_overflow(check, draw):
+    x = draw.normal(3, 131, mean=3e30, scale=1e29)
+    check(lambda x: (x / x.abs().amax(-1, keepdim=True)).square().sum(-1), x)
+
+
+@in_both_types
+@pytest.mark.parametrize("scale", [7.7e4, 3.3e12])
+def test_huge_logits_of_attention(check, draw, dtype, scale):
+    """The scores are exact and each row's best stands out, so only a fused multiply-add could spoil it."""
+    q, k = draw.integers(1, 3, 70, 16).to(dtype), draw.integers(0, 3, 264, 16).to(dtype)
+    k[211] = 3
+    check(lambda q, k, v: (q @ k.T * scale).softmax(-1) @ v, q, k, draw.normal(264, 32))
+
+
+@in_both_types
+def test_logits_that_are_all_far_below_zero_or_keep_rising(check, draw):
+    q, k, v = draw.attention(70, 520)
+    ramp = torch.linspace(-900, 900, 520, device=q.device)
+    for bias in (ramp, ramp.flip(0), ramp / 100 - 3000):
+        check(lambda q, k, v, bias: ((q @ k.T).float() * 0.2 + bias).softmax(-1).to(v.dtype) @ v, q, k, v, bias)
+
+
+def test_huge_scaled_logits_of_a_long_row(check, draw):
+    x = draw.normal(3, 33_001, mean=5000, scale=900)
+    check(lambda x: ((x * 1.7e7).softmax(-1), (x * 1.7e7 + 0.3).logsumexp(-1)), x)
+
+
+def test_activations_saturate(check, draw):
+    x = draw.listed([-3e38, -1e9, -200, -89, -20, -1e-4, 1e-20, 1e-4, 20, 89, 200, 1e9, 1e30])[:, None]
+
+    def fn(x):
+        return x.tanh(), x.sigmoid(), F.silu(x), F.gelu(x, approximate="tanh"), F.softplus(x), F.logsigmoid(x), F.elu(x)
+
+    check(fn, x)
+
+
+def test_functions_near_zero_keep_their_relative_accuracy(check, draw):
+    check(lambda x: (x.tanh(), x.expm1(), x.log1p(), x.sinh(), x.erf(), x.atanh()), draw.normal(70, scale=1e-6))
+
+
+@in_both_types
+def test_soft_capped_attention_on_huge_scores(check, draw):
+    q, k, v = draw.attention(70, 200)
+    check(lambda q, k, v: (5 * (q @ k.T / 5).tanh()).softmax(-1) @ v, q * 100, k * 100, v)
+
+
+@pytest.mark.parametrize("depth", [48, 1100])
+def test_float32_products_keep_the_bits_that_tf32_drops(check, draw, depth):
+    signs = draw.listed([1.0, -1.0]).repeat(depth // 2)[:, None] * draw.integers(1, 3, 40)
+    x = 4096 + draw.integers(0, 4, 40, depth).float()
+    check(lambda x, w: (x @ w, (x[:, :, None] * w).sum(1)), x, signs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64])
+def test_float64_stays_float64(machine, draw):
+    def fn(x, w):
+        return (x * 0.1).softmax(-1) @ w, F.gelu(x / 3).var(-1), x.sigmoid().logsumexp(0)
+
+    args = draw.normal(5, 131) / 7, draw.normal(131, 20) / 7
+    torch.testing.assert_close(machine.compile(fn)(*args), fn(*args), rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(2, 48, 300), (2, 300, 150), (20, 300, 300)])
+def test_a_sum_attains_its_own_maximum(check, draw, rows, depth, columns):
+    def fn(x, w):
+        return ((scores := x @ w.T) == scores.amax(-1, keepdim=True)).float()
+
+    check(fn, draw.normal(rows, depth), draw.normal(columns, depth))
+
+
+def test_a_huge_sum_does_not_pass_its_own_maximum(check, draw):
+    x, y, v = draw.normal(2, 48), draw.normal(264, 48), draw.normal(72, 16)
+    check(lambda x, y: ((x[:, None] - y).square().sum(-1) * -1e7).softmax(-1), x, y)
+    check(lambda x, y, v: (x @ y.T * 1e7).softmax(-1) @ v, x[:1], y[:72], v)
