@@ -19,6 +19,7 @@ from nautilus.report import Compiled, Report, fallbacks_of
 from nautilus.rewrites import variants
 from nautilus.schedules import targets
 from nautilus.schedules.regions import partition, region_key
+from nautilus.schedules.resizing import space_at_any_size
 from nautilus.schedules.search import explore
 from nautilus.tuning.builds import Builder
 from nautilus.tuning.efforts import EFFORTS
@@ -38,6 +39,12 @@ _COMPILING = threading.RLock()
 
 def search(program: Program, setting: Setting) -> list[Piece]:
     """The program as pieces in running order. Each distinct region is searched once."""
+
+    def searched(region: Program) -> Space:
+        terms = [step.body for step in region.steps if isinstance(step, Definition | Update)]
+        found, notes = variants(terms, region.bucket)
+        return explore(region, found, setting, notes)
+
     spaces: dict[str, Space] = {}
     pieces: list[Piece] = []
     for part in partition(program):
@@ -46,9 +53,7 @@ def search(program: Program, setting: Setting) -> list[Piece]:
             continue
         key = region_key(part)
         if key not in spaces:
-            terms = [step.body for step in part.steps if isinstance(step, Definition | Update)]
-            found, notes = variants(terms, part.bucket)
-            spaces[key] = explore(part, found, setting, notes)
+            spaces[key] = space_at_any_size(part, setting, searched) if program.bucket.hints else searched(part)
         pieces.append(Site(part, spaces[key]))
     return pieces
 

@@ -27,9 +27,9 @@ def count_results(traced: Traced) -> int:
 
 @dataclass(frozen=True)
 class Gradients:
-    """`backward` takes the forward outputs at `saved`, then the gradients of those at `floating`.
+    """`backward` takes the forward outputs at `saved`, the gradients of those at `floating`, and its `constants`.
 
-    It gives a gradient, or None, for each input of `forward`.
+    Those are places among the inputs of `forward`. It gives a gradient, or None, for each input of `forward`.
     """
 
     forward: Program
@@ -37,6 +37,7 @@ class Gradients:
     results: int
     saved: tuple[int, ...]
     floating: tuple[int, ...]
+    constants: tuple[int, ...]
 
     @classmethod
     def of(cls, traced: Traced) -> Self:
@@ -51,18 +52,30 @@ class Gradients:
             typical = program.bucket.typical
             return [isinstance(v, Tensor) and (v.dtype, *map(typical, v.shape)) for v in values]
 
-        if kinds(forward, [outputs[at] for at in (*saved, *floating)]) != kinds(backward, backward.inputs):
+        rest = backward.inputs[len(saved) + len(floating) :]
+        constants = [forward.inputs.index(formal) for formal in rest if formal in forward.inputs]
+        given = [*(outputs[at] for at in (*saved, *floating)), *(forward.inputs[at] for at in constants)]
+        if kinds(forward, given) != kinds(backward, backward.inputs):
             raise NautilusError(
                 f"--backward needs each floating result of {traced.name} to be a new tensor that has a gradient"
             )
-        return cls(forward, backward, results, tuple(saved), tuple(floating))
+        return cls(forward, backward, results, tuple(saved), tuple(floating), tuple(constants))
 
-    def arguments(self, outputs: Sequence[Any]) -> list[Any]:
-        """For `backward`, from the outputs of `forward` and made-up gradients."""
-        given = [*(outputs[at] for at in self.saved), *(upstream(outputs[at]) for at in self.floating)]
-        memory, count = Memory(self.backward.inputs, given), len(self.saved)
-        formals = (formal for formal in self.backward.inputs[count:] if isinstance(formal, Tensor))
-        return given[:count] + [memory.allocate(f).copy_(g) for f, g in zip(formals, given[count:], strict=True)]
+    def arguments(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+        """For `backward`, from a call of `forward` and made-up gradients."""
+        saved, constants = [outputs[at] for at in self.saved], [inputs[at] for at in self.constants]
+        gradients = [upstream(outputs[at]) for at in self.floating]
+        memory = Memory(self.backward.inputs, [*saved, *gradients, *constants])
+        return [
+            *saved,
+            *(memory.allocate(f).copy_(g) for f, g in zip(self._tangents, gradients, strict=True)),
+            *constants,
+        ]
+
+    @property
+    def _tangents(self) -> list[Tensor]:
+        formals = self.backward.inputs[len(self.saved) :][: len(self.floating)]
+        return [formal for formal in formals if isinstance(formal, Tensor)]
 
     def has_gradient(self, place: int) -> bool:
         return place < len(self.backward.outputs) and self.backward.outputs[place] is not None
@@ -81,14 +94,16 @@ class Gradients:
         tensors = [at for at in self.saved if isinstance(self.forward.outputs[at], Tensor)]
         yield f"outputs = {call}"
         yield f"ctx.sizes = {tuple_of(f'outputs[{at}]' for at in self.saved if at not in tensors)}"
+        if self.constants:
+            yield f"ctx.constants = {tuple_of(f'a{at}' for at in self.constants)}"
         yield f"ctx.save_for_backward({', '.join(f'outputs[{at}]' for at in tensors)})"
         yield f"return outputs[:{self.results}]"
 
     def _backward(self, function: str) -> Iterator[str]:
         given = ["*ctx.sizes", "*ctx.saved_tensors"]
-        for at, formal in zip(self.floating, self.backward.inputs[len(self.saved) :], strict=True):
-            plain = isinstance(formal, Tensor) and formal.strides == contiguous_strides(formal.shape)
-            given.append(f"gradient{at}" + ".contiguous()" * plain)
+        for at, formal in zip(self.floating, self._tangents, strict=True):
+            given.append(f"gradient{at}" + ".contiguous()" * (formal.strides == contiguous_strides(formal.shape)))
+        given += ["*ctx.constants"] * bool(self.constants)
         yield "if torch.is_grad_enabled():"
         yield '    raise RuntimeError("these kernels have no second derivative")'
         constants = len(self.forward.inputs) - len(self.backward.outputs)

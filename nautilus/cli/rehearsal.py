@@ -25,6 +25,7 @@ from nautilus.report import Compiled
 from nautilus.schedules.stage import StageSearch
 from nautilus.tuning.builds import label
 from nautilus.tuning.proposals import Grid
+from nautilus.tuning.tensors import Poisoned
 
 LONGEST_KEPT, MOST_ELEMENTS, MOST_TERMS, MOST_BLOCKS = 256, 1 << 24, 1 << 31, 2500
 
@@ -82,7 +83,9 @@ def _rehearse(spec: Spec, sizes: Mapping[int, int], parts: Sequence[Compiled], s
         with users_code(spec.path):
             truth = Truth.of(case)
         torch.set_rng_state(state)
-        complaint = truth.complaint(_result(case, traced, functions), case.args)
+        with Poisoned():
+            result = _result(case, traced, functions)
+        complaint = truth.complaint(result, case.args)
     shapes = ", ".join(str(list(leaf.shape)) for leaf in tree_leaves(case.args) if isinstance(leaf, torch.Tensor))
     if complaint:
         raise InternalError(f"at sizes {shapes} the schedule is wrong: {complaint}. This is a bug in Nautilus.")
@@ -107,14 +110,15 @@ def _scheduled_like(program: Program, original: Compiled, setting: Setting) -> t
 def _result(case: Case, traced: Traced, functions: Sequence[Callable[..., Any]]) -> Any:
     """What `case.run` gives, from our forward and backward functions."""
     arguments = traced.arguments[0]
-    outputs = functions[0](*map(_passed, arguments, traced.programs[0].inputs))
+    inputs = list(map(_passed, arguments, traced.programs[0].inputs))
+    outputs = functions[0](*inputs)
     result = tree_map(
         lambda leaf: outputs[leaf.position] if isinstance(leaf, Returned) else getattr(leaf, "value", leaf),
         traced.result,
     )
     if not traced.backward:
         return result
-    gradients = functions[1](*Gradients.of(traced).arguments(outputs))
+    gradients = functions[1](*Gradients.of(traced).arguments(inputs, outputs))
     found = {id(argument.value): gradient for argument, gradient in zip(arguments, gradients, strict=False)}
     return result, [found.get(id(tensor)) for tensor in case.learners(case.args)]
 

@@ -122,7 +122,7 @@ def _tuned(traced: Traced, wrapper: Wrapper, setting: Setting, effort: str, cont
     if wrapper.gradients is None:
         return [forward]
     with torch.no_grad():
-        args = wrapper.gradients.arguments(machine.load(forward.linked)(*map(copy_of, args)))
+        args = wrapper.gradients.arguments(args, machine.load(forward.linked)(*map(copy_of, args)))
     return [forward, pipeline.tuned(traced.backward[0], setting, args, machine, effort, control)[0]]
 
 

@@ -98,14 +98,29 @@ class Draws:
 class Poisoned(TorchFunctionMode):
     """Fills what `torch.empty` and its like return, so that an element that no kernel writes shows."""
 
+    def __enter__(self) -> Any:
+        # On a GPU, generated modules allocate by this shortcut, which no mode hears of.
+        guards: Any = torch._C._dynamo.guards
+        self._shortcut = guards._empty_strided_cuda
+        guards._empty_strided_cuda = lambda *layout: _poisoned(self._shortcut(*layout))
+        return super().__enter__()
+
+    def __exit__(self, *failure: Any) -> None:
+        torch._C._dynamo.guards._empty_strided_cuda = self._shortcut  # type: ignore[attr-defined]
+        super().__exit__(*failure)
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if getattr(func, "__name__", "").removeprefix("new_") in ("empty", "empty_like", "empty_strided"):
-            bits, pattern = _POISON.get(result.element_size(), (torch.uint8, int(result.dtype == torch.bool) or 0x7F))
-            memory_of(result).view(bits).fill_(pattern)
-        return result
+        empty = getattr(func, "__name__", "").removeprefix("new_") in ("empty", "empty_like", "empty_strided")
+        return _poisoned(result) if empty else result
+
+
+def _poisoned(tensor: Tensor) -> Tensor:
+    bits, pattern = _POISON.get(tensor.element_size(), (torch.uint8, int(tensor.dtype == torch.bool) or 0x7F))
+    memory_of(tensor).view(bits).fill_(pattern)
+    return tensor
 
 
 def holds_poison(tensor: Tensor) -> bool:

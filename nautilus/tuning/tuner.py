@@ -102,11 +102,12 @@ class Tuner:
         self._fill(math.inf)
         self._find_arguments(program, args)
         self._await_first_build()
-        budget = self._effort.seconds if self._control.seconds is None else self._control.seconds
+        due = self._effort.budget(len(self._spaces))
+        budget = due if self._control.seconds is None else self._control.seconds
         end = max(budget, self._elapsed + LEAST_SHARE * budget)
         self._explore(end - min(RACE_SHARE * budget, MOST_RACE_SECONDS))
         self._builder.cancel()
-        self.complete &= not self._control.stop.is_set() and budget >= self._effort.seconds
+        self.complete &= not self._control.stop.is_set() and budget >= due
         by_weight = sorted(self._spaces, key=lambda space: -self._counts[space] * self._expected_us(space))
         winners = {space: won for space in by_weight if (won := self._decide(space, racing=self._elapsed < end + 1))}
         return winners | self._builder.model_picks((space for space in undecided if space not in winners), self._barred)

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
 
 from nautilus import pipeline
 from nautilus.cli import rehearsal
@@ -62,6 +61,11 @@ def test_a_constant_made_on_the_inputs_device(nautilus, spec):
     text = "def f(x): return x * torch.tensor(0.5, device=x.device) + torch.rand(8, device=x.device)"
     assert "Checked" in nautilus("search", spec(text), "-i", "f32[8]").stdout
     assert "cpu" not in Path("kernels/f.py").read_text().partition("def launch_f")[2]
+
+
+def test_a_backward_pass_that_needs_a_constant(nautilus, spec):
+    text = "def f(x): return (x * torch.tensor([float(n) for n in range(40)], device=x.device)).sin()"
+    assert "Checked" in nautilus("search", spec(text), "-i", "f32[3,40]", "--backward").stdout
 
 
 def test_what_a_spec_prints_stays_out_of_the_json(nautilus, spec):
@@ -131,7 +135,6 @@ def test_names_from_the_spec_stay_text(nautilus, spec):
 
 def test_a_schedule_that_is_wrong_at_small_sizes_is_not_written(nautilus, spec, monkeypatch):
     monkeypatch.setattr(rehearsal, "link", lambda *parts: without_last_block(link(*parts)))
-    monkeypatch.setattr(torch, "empty_strided", lambda *a, made=torch.empty_strided, **k: made(*a, **k).zero_())
     assert "the schedule is wrong" in refusal(nautilus("search", spec(NORMALISE)))
     assert not Path("kernels").exists()
 

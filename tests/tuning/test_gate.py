@@ -4,10 +4,12 @@ import pytest
 import torch
 
 from nautilus import codegen, runtime
+from nautilus.codegen.host_support import _allocator
 from nautilus.errors import InternalError
 from nautilus.ir.evaluate import Memory
 from nautilus.tuning.gate import Gate
 from nautilus.tuning.inputs import arguments
+from nautilus.tuning.tensors import Poisoned, holds_poison
 from tests.tuning.machines import Searched, Simulated, warps_of, without_last_block
 from tests.workloads import small
 
@@ -89,6 +91,14 @@ def test_one_unwritten_element_is_caught_even_outside_the_sample():
     assert "never written" in gate_of(lambda x: x + 1, torch.randn(1000, 1000)).complaint(all_but_one)
 
 
+def test_poison_reaches_what_modules_allocate_on_a_gpu(monkeypatch):
+    guards = torch._C._dynamo.guards
+    monkeypatch.setattr(guards, "_empty_strided_cuda", guards._empty_strided_cpu)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    with Poisoned():
+        assert holds_poison(_allocator(torch.device("cpu", 0))((4,), (1,), torch.float32))
+
+
 def test_a_remembered_result_is_caught():
     x = torch.randn(6, 300)
     assert "fresh" in gate_of(softmax, x).complaint(into_empty(lambda _: softmax(x)))
@@ -110,7 +120,7 @@ def test_integer_inputs_stay_the_callers():
 
 
 @pytest.mark.filterwarnings("error:Nautilus dropped")
-@pytest.mark.parametrize("name", ["decode_int4_kv", "linear_kl", "sinkhorn_step", "nearest_centroid"])
+@pytest.mark.parametrize("name", ["attn_vit", "cross_entropy", "sinkhorn_step", "nearest_centroid"])
 def test_right_kernels_pass(name):
     function, args = small(name)
-    assert all(decision.measured_us for decision in Searched(function, *args).tune(Simulated(seconds_a_trial=2)))
+    assert all(decision.measured_us for decision in Searched(function, *args).tune(Simulated(seconds_a_trial=4)))

@@ -30,9 +30,10 @@ def test_a_first_call_tunes_and_leaves_the_callers_state_alone():
 def test_the_gate_catches_a_missing_block():
     searched, gpu = Searched(row_sums, torch.randn(512, 3000, device="cuda")), Gpu(torch.device("cuda"))
     stage = searched.spaces[0].plans[0].stages[0]
-    gate, program = Gate(stage.program, searched.args, "ieee", gpu.device), stage.lower(stage.choices[0])
+    whole = next(choice for choice in stage.choices if "split" not in choice.knobs)
+    gate, program = Gate(stage.program, searched.args, "ieee", gpu.device), stage.lower(whole)
     assert gate.complaint(gpu.load(program)) is None
-    assert gate.complaint(gpu.load(without_last_block(program)))
+    assert "never written" in gate.complaint(gpu.load(without_last_block(program)))
 
 
 def test_tuning_with_no_memory_to_spare_still_gives_a_kernel():

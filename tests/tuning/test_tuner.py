@@ -29,6 +29,10 @@ def test_the_budget_holds(rows):
     assert 6 < machine.clock <= 10
 
 
+def test_the_budget_grows_with_the_regions_up_to_a_limit():
+    assert [EFFORTS["quick"].budget(regions) for regions in (1, 3, 8, 100)] == [8, 8, 20, 35]
+
+
 def test_a_search_ends_at_the_floor(rows):
     machine = Simulated(speed=lambda _: rows.spaces[0].plans[0].stages[0].floor_us)
     rows.tune(machine)
