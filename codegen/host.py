@@ -10,7 +10,7 @@ import torch
 
 from nautilus.codegen.backends import generate
 from nautilus.codegen.interface import Descriptor, KernelCode, Parameter
-from nautilus.codegen.liveness import deaths, owners
+from nautilus.codegen.liveness import deaths, owners, with_reuse
 from nautilus.codegen.support import Support
 from nautilus.codegen.text import Names, call_lines, docstring, float_literal, indented, size_source, tuple_of
 from nautilus.errors import InternalError, Unsupported
@@ -31,7 +31,7 @@ def module_source(program: TileProgram, interpret: bool = False, guarded: bool =
     codes = {kernel: generate(kernel, program.bucket) for kernel in dict.fromkeys(program.kernels)}
     kernels = {code.name: code.source for code in codes.values()}
     support = sum((code.support for code in codes.values()), _SUPPORT)
-    names = Names([*support.definitions, *kernels, "device"])
+    names = Names([*support.definitions, *kernels, "device", "allocate"])
     name = names.fresh(program.name)
     parts = [*kernels.values(), _Function(program, codes, names, interpret).source(name, guarded)]
     if name != program.name:  # defining it under its own name would hide something that the module needs
@@ -42,19 +42,29 @@ def module_source(program: TileProgram, interpret: bool = False, guarded: bool =
 
 class _Function:
     def __init__(self, program: TileProgram, codes: Mapping[Kernel, KernelCode], names: Names, interpret: bool) -> None:
-        self.program, self.codes, self.names, self.interpret = program, codes, names, interpret
+        self.codes, self.names, self.interpret = codes, names, interpret
         self.values: dict[str, str] = {}
         self.symbols = {v: names.fresh(v.name) for v in program.inputs if isinstance(v, sympy.Symbol)}
         self.allocated = {step.tensor for step in program.steps if isinstance(step, Allocate)}
+        self.program = with_reuse(program)
 
     def source(self, name: str, guarded: bool) -> str:
         parameters = [self.text(value) for value in self.program.inputs]
-        body = list(self.opening(guarded))
+        body, before = list(self.opening(guarded)), []
+        if guarded and not self.symbols and parameters and all(isinstance(v, Tensor) for v in self.program.inputs):
+            checked = self.names.fresh(f"{name}_inputs")
+            before = [f"{checked} = _LastChecked()", "", ""]
+            checks = [*body, *call_lines(f"{checked}.remember", parameters)]
+            body = [*call_lines(f"if not {checked}.same", parameters, ":"), *indented(checks), *self.opening(False)]
+        if any(isinstance(step, Allocate) for step in self.program.steps):
+            body.append("allocate = _allocator(device)")
         for step, dying in zip(self.program.steps, deaths(self.program), strict=True):
             match step:
                 case Allocate(tensor):
-                    layout = [self.text(tensor.shape), self.text(tensor.strides), f"dtype={tensor.dtype}"]
-                    body += call_lines(f"{self.text(tensor)} = torch.empty_strided", [*layout, "device=device"])
+                    layout = [self.text(tensor.shape), self.text(tensor.strides), str(tensor.dtype)]
+                    body += call_lines(f"{self.text(tensor)} = allocate", layout)
+                case View(tensor, base) if tensor in self.allocated:
+                    body.append(f"{self.text(tensor)} = {self.text(base)}  # the next kernel works in place")
                 case View(tensor, base, offset):
                     layout = [self.text(tensor.shape), self.text(tensor.strides)]
                     layout += [f"{self.text(base)}.storage_offset() + {self.text(offset)}"] if offset != 0 else []
@@ -66,7 +76,7 @@ class _Function:
             if dying and step is not self.program.steps[-1]:
                 body.append(f"del {', '.join(map(self.text, dying))}")
         body.append(f"return {self.text(self.program.outputs)}")
-        return "\n".join([*call_lines(f"def {name}", parameters, ":"), *indented(body)])
+        return "\n".join([*before, *call_lines(f"def {name}", parameters, ":"), *indented(body)])
 
     def opening(self, guarded: bool) -> Iterator[str]:
         tensors = [value for value in self.program.inputs if isinstance(value, Tensor)]
@@ -125,8 +135,9 @@ class _Function:
             return
         code = self.codes[step.kernel]
         actual = dict(zip(step.kernel.tensors, step.tensors, strict=True))
-        described = dict.fromkeys(actual[p.tensor] for p in code.parameters if isinstance(p, Descriptor))
-        copies = {t: self.names.fresh(f"{t.name}_aligned") for t in described if t not in self.allocated}
+        described = [p.tensor for p in code.parameters if isinstance(p, Descriptor)]
+        aligned = (actual[t] for t in step.kernel.tensors if t in described or t in code.aligned)
+        copies = {t: self.names.fresh(f"{t.name}_aligned") for t in dict.fromkeys(aligned) if t not in self.allocated}
         for tensor, copy in copies.items():
             yield f"{copy} = _aligned({self.text(tensor)}, {self.text(tensor.span)})"
 

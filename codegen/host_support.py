@@ -8,6 +8,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 
+def _allocator(device: torch.device) -> Any:
+    """What makes a tensor of a shape, strides and type. On the current GPU it can skip PyTorch's dispatcher."""
+    if device.index is not None and device.index == torch.cuda.current_device():
+        guards: Any = torch._C._dynamo.guards
+        return guards._empty_strided_cuda
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def _leaves(result: Any) -> Any:
     return [result] if isinstance(result, torch.Tensor) else tree_leaves(result)
 
@@ -33,6 +41,16 @@ def _aligned(tensor: torch.Tensor, span: int) -> torch.Tensor:
     if tensor.data_ptr() % 16 == 0:
         return tensor
     return tensor.as_strided((span,), (1,)).clone().as_strided(tensor.shape, tensor.stride())
+
+
+class _LastChecked:
+    """`same(*tensors)` tells in one step whether they are like those that last passed the checks."""
+
+    same: Any = staticmethod(lambda *_: False)
+
+    def remember(self, *tensors: torch.Tensor) -> None:
+        guards: Any = torch._C._dynamo.guards
+        self.same = guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def _expect_tensor(name: str, value: Any, dtype: torch.dtype, rank: int) -> None:

@@ -18,11 +18,11 @@ from nautilus.options import Options
 from nautilus.report import Fallback, Report
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-_EFFORT_OF_MODE = {
-    "default": "quick",
-    "reduce-overhead": "quick",
-    "max-autotune": "full",
-    "max-autotune-no-cudagraphs": "full",
+_MODES = {  # the effort, and whether CUDA graphs are used
+    "default": ("quick", False),
+    "reduce-overhead": ("quick", True),
+    "max-autotune": ("full", True),
+    "max-autotune-no-cudagraphs": ("full", False),
 }
 
 
@@ -53,13 +53,14 @@ def compile(function: Callable[..., Any] | None = None, /, **options: Any) -> An
 def backend(
     module: fx.GraphModule, examples: Sequence[Any], mode: str = "default", options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """What `torch.compile(backend="nautilus")` calls. `options` are those of `compile`, and `mode` sets the effort."""
+    """What `torch.compile(backend="nautilus")` calls. `options` are `compile`'s, and `mode` is as for Inductor."""
     try:
-        if mode not in _EFFORT_OF_MODE:
-            raise NautilusError(f"unknown mode {mode!r}; the modes are {', '.join(_EFFORT_OF_MODE)}")
+        if mode not in _MODES:
+            raise NautilusError(f"unknown mode {mode!r}; the modes are {', '.join(_MODES)}")
         if options and "dynamic" in options:
             raise NautilusError("pass dynamic= to torch.compile itself, not among the options")
-        return _shared_backend(Options.given(**{"effort": _EFFORT_OF_MODE[mode], **(options or {})}))(module, examples)
+        effort, cuda_graphs = _MODES[mode]
+        return _shared_backend(Options.given(**{"effort": effort, **(options or {})}), cuda_graphs)(module, examples)
     except NautilusError as error:
         return _raising(error)
 
@@ -84,9 +85,9 @@ def _callable(function: Any) -> Any:
 
 
 @functools.cache
-def _shared_backend(options: Options) -> Backend:
+def _shared_backend(options: Options, cuda_graphs: bool) -> Backend:
     """One for all of a model's graphs, so that a warning is given once."""
-    return Backend(options, pipeline.compile_program)
+    return Backend(options, pipeline.compile_program, cuda_graphs=cuda_graphs)
 
 
 def _raising(error: NautilusError) -> Callable[..., Any]:

@@ -6,9 +6,13 @@ from collections import defaultdict
 from nautilus.ir.algebra import Definition, Program, Step, Update
 from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, walk
 from nautilus.schedules.inlining import Inliner
-from nautilus.schedules.products import is_contraction
+from nautilus.schedules.products import is_contraction, stored_value
 
 THINNEST = 64  # a product with a dimension this thin waits for memory, and has arithmetic to spare
+
+
+def is_copy(step: Definition) -> bool:
+    return isinstance(stored_value(step.body), Load)
 
 
 class Dataflow:
@@ -67,6 +71,8 @@ class Dataflow:
                 break
             waiting = {t: rest for t, users in waiting.items() if (rest := [u for u in users if u != place])}
             waiting[step.tensor] = list(self.users[step.tensor])
-            if len(waiting) == 1 and step.tensor.dtype.itemsize <= start.dtype.itemsize:
+            # A copy would only give the product an awkward layout to write.
+            idle = is_copy(step) and step.tensor.dtype == best.dtype and step.tensor not in self.stored
+            if len(waiting) == 1 and step.tensor.dtype.itemsize <= start.dtype.itemsize and not idle:
                 best = step.tensor
         return best

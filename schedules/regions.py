@@ -20,7 +20,7 @@ Member = Definition | Update
 Part = list[Member] | View | Call
 MOST_OUTPUTS, MOST_NUMBERS = 6, 64  # the tensors that one kernel stores, or the single numbers
 FARTHEST_SIBLING = 4
-FULL_PRODUCT = 1 << 21  # the elements of a result whose tiles keep a GPU busy
+LONG_PRODUCT = 1 << 32  # multiplications that take several times as long as a launch
 
 
 def partition(program: Program) -> list[Program | View | Call]:
@@ -70,9 +70,11 @@ def _gains_from_sharing(group: Sequence[Member], step: Member, bucket: Bucket) -
     elements = max(bucket.typical(product(axis.size for axis in member.axes)) for member in (*group, step))
     if not theirs and not mine and elements <= SMALL and all(span_of(other) == span_of(step) for other in group):
         return True  # it saves a launch
-    # Two large products that only have an operand in common are as fast apart, where cuBLAS may take them.
-    siblings = all(any(map(is_contraction, side)) for side in (theirs, mine)) and theirs.isdisjoint(mine)
-    return not (siblings and elements >= FULL_PRODUCT) and _have_in_common(group, step)
+    # A long product that only has an operand in common with the rest is faster alone, where cuBLAS may take it.
+    terms = (product(axis.size for axis in node.body.free) for node in theirs | mine if is_contraction(node))
+    if theirs.isdisjoint(mine) and any(bucket.typical(count) >= LONG_PRODUCT for count in terms):
+        return False
+    return _have_in_common(group, step)
 
 
 def _safe_update(step: Update) -> list[Member]:

@@ -1,4 +1,4 @@
-"""One search for many sizes. A region that is met again in another bucket keeps its plans, and only gets new numbers."""
+"""One search for many sizes. A region met again in another bucket keeps its plans, and only gets new numbers."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +10,7 @@ from nautilus.ir.algebra import Program
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.space import Plan, Setting, Space
 from nautilus.schedules.regions import region_key
-from nautilus.schedules.search import _is_expansive as is_expansive
+from nautilus.schedules.search import is_expansive
 from nautilus.schedules.stage import StageSearch
 
 FARTHEST = 32  # the factor in a size beyond which other plans may win

@@ -2,22 +2,35 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 
-from nautilus.ir.algebra import Definition, Step, Update
+from nautilus.ir.algebra import Call, Definition, Step, Update
 from nautilus.ir.build import substitute
 from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, Tensor, in_order, walk
 from nautilus.ir.ops import OPERATORS
-from nautilus.schedules.dataflow import Dataflow
-from nautilus.schedules.products import stored_value
+from nautilus.schedules.dataflow import Dataflow, is_copy
 
 SMALL = 1 << 20  # elements that take about as long to move as a kernel takes to start
 MOST_REPEATS = 3  # of a product that waits for memory
-MANY_KERNELS = 3
+MANY_KERNELS, MANY_SOURCES = 3, 3
 
-# Where a value is needed: in an operand of a heavy product, in the kernel of the step at some place, or among the
-# results with no product over some axes, which share a kernel.
-Sink = Tensor | int | frozenset[Axis]
+
+@dataclass(frozen=True)
+class _Siblings:
+    """Results with no product in them over some axes. With no product between them either, they share a kernel."""
+
+    products_before: int
+    span: frozenset[Axis]
+
+    def lies_in(self, other: object) -> bool:
+        return isinstance(other, _Siblings) and self.products_before == other.products_before and self.span < other.span
+
+    def __str__(self) -> str:
+        return f"{self.products_before} {in_order(self.span)}"
+
+
+# Where a value is needed: in an operand of a heavy product, in the kernel of the step at some place, or among siblings.
+Sink = Tensor | int | _Siblings
 
 
 def cut_shared_products(flow: Dataflow) -> None:
@@ -36,7 +49,7 @@ def cut_shared_products(flow: Dataflow) -> None:
 
 
 def cut_repeated_products(flow: Dataflow) -> None:
-    """A product is stored if elementwise steps read each of its elements too often, as rotating or appending it does."""
+    """A product is stored if elementwise steps read its elements too often, as rotating or appending it does."""
     held: dict[Tensor, set[Expr]] = {}  # the elements of unstored products that make one element of a definition
     for tensor, step in flow.defined.items():
         if tensor in flow.products:
@@ -59,10 +72,10 @@ def cut_repeated_products(flow: Dataflow) -> None:
 
 @dataclass(frozen=True)
 class _Cone:
-    """A definition with the unstored ones behind it. `source` and `costly` count elements."""
+    """A definition with the unstored ones behind it."""
 
-    source: int  # of the largest stored tensor that it reads
-    costly: int = 0  # of the largest step that gathers or calls a special function, if none reduces
+    sources: tuple[Tensor, ...]  # the largest few of the stored tensors that it reads
+    costly: int = 0  # the elements of the largest step that gathers or calls a special function, if none reduces
     reduces: bool = False
     computes: bool = False
     has_product: bool = False
@@ -71,28 +84,27 @@ class _Cone:
 def _cones(flow: Dataflow) -> dict[Tensor, _Cone]:
     cones: dict[Tensor, _Cone] = {}
     for tensor, step in flow.defined.items():
-        parts = [cones[t] if flow.is_inlined(t) else _Cone(flow.size(t.numel)) for t in step.reads]
+        parts = [cones[t] if flow.is_inlined(t) else _Cone((t,)) for t in step.reads]
         maps = (node.op for node in walk(step.body) if isinstance(node, Map))
         costly = any(op == "checked" or (OPERATORS[op].special and op != "div") for op in maps)
+        narrows = any(t.dtype.itemsize > tensor.dtype.itemsize for t in step.reads)
         reduces = _reduced(flow, step) > 0 or any(part.reduces for part in parts)
+        sources = dict.fromkeys(source for part in parts for source in part.sources)
         cones[tensor] = _Cone(
-            max((part.source for part in parts), default=0),
+            tuple(sorted(sources, key=lambda source: -flow.size(source.numel))[:MANY_SOURCES]),
             0 if reduces else max([costly * flow.size(tensor.numel), *(part.costly for part in parts)]),
             reduces,
-            costly or not _is_copy(step) or any(part.computes for part in parts),
+            costly or not is_copy(step) or narrows or any(part.computes for part in parts),
             tensor in flow.products or any(part.has_product for part in parts),
         )
     return cones
-
-
-def _is_copy(step: Definition) -> bool:
-    return isinstance(stored_value(step.body), Load)
 
 
 def cut_shared_maps(flow: Dataflow) -> None:
     """Work with no product in it is stored where several kernels would pay more to repeat it."""
     cones = _cones(flow)
     sinks: dict[Tensor, set[Sink]] = defaultdict(set)
+    before = list(accumulate(isinstance(step, Call) or step.tensor in flow.products for step in flow.steps))
     places = {step.writes[0]: place for place, step in enumerate(flow.steps) if isinstance(step, Definition)}
     for place in reversed(range(len(flow.steps))):
         step = flow.steps[place]
@@ -103,7 +115,7 @@ def cut_shared_maps(flow: Dataflow) -> None:
             if _is_worth_storing(flow, step, cones[tensor], len(own), any(isinstance(sink, Tensor) for sink in own)):
                 flow.stored.add(tensor)
             if tensor in flow.stored:
-                own = {place if cones[tensor].has_product else span_of(step)}
+                own = {place if cones[tensor].has_product else _Siblings(before[place], span_of(step))}
             elif cones[tensor].has_product:  # that operand is computed in the kernel, whatever else is stored
                 own = {places[sink] if isinstance(sink, Tensor) else sink for sink in own}
             if tensor in flow.products and flow.is_heavy(tensor):
@@ -111,7 +123,7 @@ def cut_shared_maps(flow: Dataflow) -> None:
         elif isinstance(step, Update) and not any(
             flow.is_inlined(t) and cones[t].has_product for t in flow.reads[place]
         ):
-            own = {span_of(step)}
+            own = {_Siblings(before[place], span_of(step))}
         for tensor in flow.reads[place]:
             sinks[tensor] |= {step.writes[0]} if tensor in operands else own
 
@@ -122,20 +134,15 @@ def span_of(step: Definition | Update) -> frozenset[Axis]:
 
 def _few(sinks: set[Sink]) -> set[Sink]:
     """Enough of the distinct kernels to tell that there are many, and whether one is a heavy product."""
-    spans = [sink for sink in sinks if isinstance(sink, frozenset)]
-    distinct = (sink for sink in sinks if not (isinstance(sink, frozenset) and any(sink < span for span in spans)))
-    return set(sorted(distinct, key=_rank)[:MANY_KERNELS])
-
-
-def _rank(sink: Sink) -> tuple[bool, str]:
-    """Heavy products first, in an order that is the same in every process."""
-    return not isinstance(sink, Tensor), str(in_order(sink) if isinstance(sink, frozenset) else sink)
+    distinct = (s for s in sinks if not (isinstance(s, _Siblings) and any(map(s.lies_in, sinks))))
+    return set(sorted(distinct, key=lambda sink: (not isinstance(sink, Tensor), str(sink)))[:MANY_KERNELS])
 
 
 def _is_worth_storing(flow: Dataflow, step: Definition, cone: _Cone, kernels: int, feeds_heavy: bool) -> bool:
     if kernels < 2 or cone.has_product or not step.tensor.dtype.is_floating_point:
         return False  # a mask stays written out, since the bounds of loops are read from it
-    if _is_copy(step) and flow.is_inlined(step.reads[-1]):
+    source = step.reads[-1] if is_copy(step) else None
+    if source and flow.is_inlined(source) and source.dtype.itemsize <= step.tensor.dtype.itemsize:
         return False  # what it copies is no larger
     if _reduced(flow, step) > SMALL:
         return True
@@ -143,7 +150,10 @@ def _is_worth_storing(flow: Dataflow, step: Definition, cone: _Cone, kernels: in
     if all(_reduced(flow, user) and user.writes[0] not in flow.products for user in users):
         return False  # the terms of a sum are needed once
     elements = flow.size(step.tensor.numel)
-    if feeds_heavy and cone.computes and elements < 2 * cone.source:
+    sizes = [flow.size(source.numel) for source in cone.sources]
+    if feeds_heavy and cone.computes and elements < 2 * sum(sizes):
+        return True
+    if elements > SMALL and sizes.count(elements) >= MANY_SOURCES:
         return True
     return kernels >= MANY_KERNELS and elements <= cone.costly and (feeds_heavy or elements <= SMALL)
 

@@ -151,7 +151,7 @@ class _CudaKernel:
             return
         key: Any = index, blocks, torch._C._cuda_getCurrentRawStream(index)
         config, function, words, places = vars(self.prepared).get(key) or self._prepare(*key)
-        values = [blocks, *args]
+        values: list[Any] = [blocks, *args]
         for at in self.pointers:
             values[at] = values[at].data_ptr()
         for at in self.maps:

@@ -27,21 +27,23 @@ class _Launcher:
     def __call__(self, device: torch.device, blocks: int, *args: Any) -> None:
         if blocks <= 0:
             return
-        if device.type != "cuda":
+        index = device.index
+        if index is None:
             raise ValueError(f"{self.kernel.__name__} needs tensors on a CUDA device, not on {device}")
-        if device.index != torch.cuda.current_device():
+        if index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(device, blocks, *args)
             return
         # Triton makes one binary for each pattern of integers and addresses that are multiples of 16.
-        numbers = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        key = device.index, *[number % 16 == 0 for number in numbers if type(number) is int]
-        binary = self.binaries.get(key)
-        if binary is None:
-            self.binaries[key] = self.kernel[(blocks,)](*args, **self.options)
+        # Given addresses, it does not ask the driver about each of them.
+        values = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        key = index, *[value % 16 == 0 for value in values if type(value) is int]
+        if found := self.binaries.get(key):
+            run, function, metadata, _ = found
+            run(blocks, 1, 1, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *values)
         else:
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            binary.run(blocks, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
+            binary = self.kernel[(blocks,)](*args, **self.options)
+            self.binaries[key] = binary.run, binary.function, binary.packed_metadata, binary
 
 
 def _kernel(do_not_specialize: tuple[str, ...] = (), **options: Any) -> Any:

@@ -11,27 +11,34 @@ from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._guards import CompileContext, TracingContext
 
 from nautilus.errors import NautilusError
-from nautilus.frontend.capture import capture, graph_break
+from nautilus.frontend.capture import Pass, capture, graph_break
 from nautilus.frontend.dispatch import Dispatcher, Function
 from nautilus.frontend.entry import recompile_limit_message
 from nautilus.frontend.guards import has_symbolic_negative_zero
+from nautilus.frontend.lift import Lifted
 from nautilus.frontend.nodes import device_of
+from nautilus.frontend.replay import replaying
+from nautilus.frontend.shortcut import needs_no_wrapper
 from nautilus.frontend.sources import Callee
 from nautilus.ir.algebra import Program
 from nautilus.options import Options
 
 
 class Backend:
-    """`build(program, options, args)` takes a program the rest of the way, at its first call."""
+    """`build(program, options, args)` takes a program the rest of the way, at its first call.
+
+    With `cuda_graphs`, the result's launches are recorded and replayed.
+    """
 
     def __init__(
         self,
         options: Options,
         build: Callable[[Program, Options, Sequence[Any]], Function],
         callee: Callee | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         self.__name__ = "nautilus"
-        self._options, self._build, self._callee = options, build, callee
+        self._options, self._build, self._callee, self._cuda_graphs = options, build, callee, cuda_graphs
         self._warned_of: set[str] = set()
         self._until_next_graph = ExitStack()
 
@@ -49,10 +56,20 @@ class Backend:
         compilation = CompileContext.current_compile_id()
         if compilation and compilation.frame_compile_id == torch._dynamo.config.recompile_limit - 1:
             warnings.warn(f"{callee.name}: {recompile_limit_message()}", stacklevel=1)
-        return capture(module, examples, callee, lambda lifted, *_: Dispatcher(lifted, self._built))
+        bare: list[Dispatcher] = []
+
+        def runner(lifted: Lifted, kind: Pass, graph: fx.GraphModule) -> Dispatcher:
+            dispatcher = Dispatcher(lifted, self._built)
+            if kind == "inference" and needs_no_wrapper(graph, examples):
+                bare.append(dispatcher)
+            return dispatcher
+
+        wrapped = capture(module, examples, callee, runner)
+        return bare[0].unboxed if bare else wrapped
 
     def _built(self, program: Program, args: Sequence[Any]) -> Function:
-        return self._build(program, self._options, args)
+        function = self._build(program, self._options, args)
+        return replaying(program, function) if self._cuda_graphs and not self._options.interpret else function
 
     def _in_pytorch(self, module: fx.GraphModule, device: torch.device) -> Callable[..., Any]:
         advice = "; interpret=True runs its kernels on the CPU, slowly" if device.type == "cpu" else ""

@@ -24,18 +24,24 @@ class Dispatcher:
     def __init__(self, lifted: Lifted, build: Callable[[Program, Sequence[Any]], Function]) -> None:
         self._program, self._constants, self._device = lifted.program, lifted.constants, lifted.device
         self._build = build
-        self._symbols = _readers(lifted.program)
+        self._symbols = symbol_readers(lifted.program)
         self._readers = tuple(self._symbols.values())
         self._functions: dict[Any, Function] = {}
         self._building = threading.Lock()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
-        if self._constants:
-            args = [*args, *self._constants]
+        args += self._constants
+        return self._function(args)(*_taken(args))
+
+    def unboxed(self, *args: Any) -> Sequence[Any]:
+        args += self._constants
+        return self._function(args)(*args)
+
+    def _function(self, args: Sequence[Any]) -> Function:
         key: Any = _precision("cuda", "matmul")
         if self._readers:
             key = key, *[(abs(read(args) or 1) - 1).bit_length() for read in self._readers]
-        return (self._functions.get(key) or self._built(key, args))(*args)
+        return self._functions.get(key) or self._built(key, args)
 
     def _built(self, key: Any, args: Sequence[Any]) -> Function:
         with self._building:
@@ -46,12 +52,19 @@ class Dispatcher:
             return self._functions[key]
 
 
+def _taken(args: list[Any]) -> tuple[Any, ...]:
+    """With the list emptied, the function can free a saved tensor as soon as it is done with it."""
+    taken = tuple(args)
+    args.clear()
+    return taken
+
+
 def undisturbed_random_state(device: torch.device) -> Any:
     readable = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
     return torch.random.fork_rng(devices=[device] if readable else [], device_type="cuda")
 
 
-def _readers(program: Program) -> dict[sympy.Symbol, Reader]:
+def symbol_readers(program: Program) -> dict[sympy.Symbol, Reader]:
     """How to find the value of each symbol among the arguments."""
     readers: dict[Any, Reader] = {}
     for at, formal in enumerate(program.inputs):

@@ -49,7 +49,7 @@ def in_place(program: Program, shared: set[Tensor], outputs_may_alias: bool) -> 
         if first in program.inputs and (written_back.get(chain[-1]) != first or escapes):
             chain.pop(0)
         renames.update(dict.fromkeys(chain[1:], chain[0]))
-    return _renamed(program, renames) if renames else program
+    return renamed(program, renames) if renames else program
 
 
 def _copied(step: Step) -> Tensor | None:
@@ -73,7 +73,7 @@ def _values_read(step: Step) -> Iterable[Tensor]:
     return tensors_read(step.body, step.mask, *step.index) if isinstance(step, Update) else step.reads
 
 
-def _renamed(program: Program, renames: dict[Tensor, Tensor]) -> Program:
+def renamed(program: Program, renames: dict[Tensor, Tensor]) -> Program:
     def leaf(value: Any) -> Any:
         if isinstance(value, Expr):
             return loads(value)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from nautilus.errors import InternalError, Unsupported
 from nautilus.frontend.builder import Builder, EagerRejects, Operation, own_name
 from nautilus.frontend.composites import note_of
+from nautilus.frontend.convolutions import arrange_convolutions
 from nautilus.frontend.decompositions import is_decomposed
 from nautilus.frontend.inplace import in_place, without_dead_steps
 from nautilus.frontend.names import identifier
@@ -40,6 +41,7 @@ from nautilus.ir.sizes import Bucket
 
 aten = torch.ops.aten
 _LARGEST_INLINED_CONSTANT = 16
+_SEVERAL = (list, tuple)
 _PLAIN = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -71,6 +73,8 @@ def lift(
         identifier(name), tuple(lifter.inputs), tuple(builder.steps), outputs, Bucket(builder.symbols.hints)
     )
     program = in_place(without_dead_steps(program), lifter.shared, outputs_may_alias=inference)
+    if inference:
+        program = arrange_convolutions(program, builder.names)
     return Lifted(program, tuple(lifter.constants), builder.device)
 
 
@@ -113,7 +117,7 @@ class _Lifter:
     def visit(self, node: fx.Node) -> None:
         if node.op == "get_attr":
             self._constant(node)
-        elif node.target is operator.getitem and isinstance(whole := self.values[node.all_input_nodes[0]], list):
+        elif node.target is operator.getitem and isinstance(whole := self.values[node.all_input_nodes[0]], _SEVERAL):
             self.values[node] = whole[node.args[1]]  # type: ignore[index]
         elif node.target is not aten._assert_tensor_metadata.default:
             try:
@@ -219,7 +223,7 @@ class _Lifter:
     def _call(self, node: fx.Node, reason: str | None) -> None:
         args, kwargs = tree_map(self._argument, plain((node.args, node.kwargs), lambda argument: argument))
         fake, name = fake_of(node), own_name(self.names[node])
-        several = isinstance(fake, list | tuple)
+        several = isinstance(fake, _SEVERAL)
         results = tree_map(lambda leaf: None if several and leaf is None else self._formal(leaf, name), fake)
         function = dotted_name(node.target) or self._argument(node.target)
         call = Call(function, args, kwargs, tuple(tree_leaves(results)), reason, origin_of(node))
@@ -245,7 +249,9 @@ class _Lifter:
         value, fake = self.values[node], fake_of(node)
         if node.op == "get_attr":
             self.stored[node] = self._extra_input(operator.attrgetter(str(node.target))(self.module))
-        elif node.target is operator.getitem and isinstance(whole := self.stored.get(node.all_input_nodes[0]), list):
+        elif node.target is operator.getitem and isinstance(
+            whole := self.stored.get(node.all_input_nodes[0]), _SEVERAL
+        ):
             self.stored[node] = whole[node.args[1]]  # type: ignore[index]
         elif isinstance(value, Value) and fake.device == self.builder.device:
             self.stored[node] = self._in_memory(node, value)

@@ -33,7 +33,12 @@ _TORCH_FOLDER = str(Path(torch.__file__).parent / "_")[:-1]
 
 
 def fake_of(node: fx.Node) -> Any:
-    return node.meta.get("val", node.meta.get("example_value"))
+    fake = node.meta.get("val", node.meta.get("example_value"))
+    if fake is None and node.users and all(user.target is operator.getitem for user in node.users):
+        # The operators by which a checkpoint repeats random numbers are known only by their parts.
+        parts: dict[Any, Any] = {user.args[1]: fake_of(user) for user in node.users}
+        return tuple(parts.get(at) for at in range(max(parts) + 1))
+    return fake
 
 
 def device_of(graph: fx.Graph) -> torch.device:

@@ -25,6 +25,9 @@ class Evaluated:
     def _build(self, program, options, args):
         check(program)
         self.programs.append(program)
+        return self.runnable(program)
+
+    def runnable(self, program):
         return lambda *args: evaluate(program, args, wide=False)
 
     @property
@@ -42,9 +45,9 @@ def copied(args):
     )
 
 
-def assert_lifts(function, *args, dynamic=None, fallbacks=(), **tolerance):
+def assert_lifts(function, *args, dynamic=None, fallbacks=(), runner=Evaluated, **tolerance):
     """Results, layouts, changed arguments and gradients are eager's, and only `fallbacks` are left to PyTorch."""
-    lifted = Evaluated(function, dynamic)
+    lifted = runner(function, dynamic)
     ours, theirs = (observed(f, copied(args)) for f in (lifted, function))
     torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerance)
     assert lifted.programs

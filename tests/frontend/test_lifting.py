@@ -188,11 +188,11 @@ def test_sdpa(options, grad):
     assert_lifts(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, **options), q, k, v)
 
 
-def test_sdpa_with_dropout_draws_from_pytorch():
+def test_sdpa_with_dropout_draws_only_a_seed_from_pytorch():
     q, v = torch.zeros(1, 1, 40, 8), torch.eye(40)[None, None]
     attend = Evaluated(lambda q, v: F.scaled_dot_product_attention(q, q, v, dropout_p=0.5))
     assert (attend(q, v) * 40).round().unique().tolist() == [0, 2]
-    assert ["random" in call.reason for call in attend.calls] == [True]
+    assert [(call.writes[0].shape, call.reason) for call in attend.calls] == [((), None)]
 
 
 @pytest.mark.parametrize("need_weights", [False, True])
@@ -301,7 +301,7 @@ def test_host_values_are_computed_in_the_kernels_that_use_them():
 
 def test_random_operators_draw_what_eager_draws():
     def noisy(x):
-        return F.dropout(x, 0.5) + torch.empty_like(x).uniform_() + torch.randn_like(x) - torch.randn_like(x)
+        return x + torch.empty_like(x).uniform_() + torch.randn_like(x) - torch.randn_like(x)
 
-    fallbacks = ["aten.native_dropout", "aten.uniform", "aten.randn_like", "aten.randn_like"]
+    fallbacks = ["aten.uniform", "aten.randn_like", "aten.randn_like"]
     assert_lifts(noisy, torch.randn(4, 5, requires_grad=True), fallbacks=fallbacks)

@@ -7,10 +7,21 @@ values, or raises `Unsupported`. A key is one overload, or a packet that stands 
 from collections.abc import Callable
 from typing import Any
 
-from nautilus.frontend.rules import creation, indexing, matmul, normalisation, pointwise, pooling, reductions, views
+from nautilus.frontend.rules import (
+    creation,
+    dropout,
+    indexing,
+    matmul,
+    normalisation,
+    pointwise,
+    pooling,
+    reductions,
+    views,
+)
 
 RULES: dict[Any, Callable[..., Any]] = {
     **creation.RULES,
+    **dropout.RULES,
     **indexing.RULES,
     **matmul.RULES,
     **normalisation.RULES,
