@@ -30,24 +30,20 @@ def assert_right(got, fn, *args):
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
-def test_offsets_past_32_bits_after_a_small_call(dynamic):
-    compiled = Machine("triton").compile(lambda x: (x + 1, x.amax(-1)), dynamic=dynamic)
+def test_offsets_past_32_bits_after_a_small_call(machine, dynamic):
+    compiled = machine.compile(lambda x: (x + 1, x.amax(-1)), dynamic=dynamic)
     for rows in (5, 2**19 + 3):
         x = torch.zeros(rows, 4096, dtype=torch.int8, device="cuda")
         x[-1, -1], x[-2, 0], x[1, 7] = 9, 8, 7
         plus_one, highest = compiled(x)
         assert torch.equal(highest, x.amax(-1))
         assert torch.equal(plus_one.sub_(1), x)
-    del x, plus_one
-    torch.cuda.empty_cache()
 
 
-def test_a_position_past_32_bits():
+def test_a_position_past_32_bits(machine):
     x = torch.zeros(2**31 + 77, dtype=torch.int8, device="cuda")
     x[-5] = 1
-    assert Machine("triton").compile(lambda x: x.argmax())(x) == 2**31 + 72
-    del x
-    torch.cuda.empty_cache()
+    assert machine.compile(lambda x: x.argmax())(x) == 2**31 + 72
 
 
 @in_bfloat16

@@ -159,3 +159,14 @@ def test_a_huge_sum_does_not_pass_its_own_maximum(check, draw):
     x, y, v = draw.normal(2, 48), draw.normal(264, 48), draw.normal(72, 16)
     check(lambda x, y: ((x[:, None] - y).square().sum(-1) * -1e7).softmax(-1), x, y)
     check(lambda x, y, v: (x @ y.T * 1e7).softmax(-1) @ v, x[:1], y[:72], v)
+
+
+def test_a_quotient_that_decides_is_rounded_as_in_eager(machine, draw):
+    """A GPU's quick division is off in the last place, which moves a tie or a whole quotient."""
+
+    def fn(x, step):
+        return (x / step).clamp(-90, 90).round(), (x / step + 3).floor(), x / x.amax(-1, keepdim=True) >= 1
+
+    step = draw.integers(1, 1000, 131, 1).float()
+    x = step * draw.integers(-200, 200, 131, 37) / 2
+    assert all(map(torch.equal, machine.compile(fn)(x, step), fn(x, step)))
