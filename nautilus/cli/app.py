@@ -239,5 +239,5 @@ def import_(file: Path) -> None:
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
-        getattr(stream, "reconfigure", dict)(errors="replace")  # not every terminal has µ and ×
+        getattr(stream, "reconfigure", dict)(encoding="utf-8", errors="replace")  # µ and × in any locale
     app(prog_name="nautilus")

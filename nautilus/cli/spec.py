@@ -87,6 +87,8 @@ def find_function(module: ModuleType, name: str | None) -> tuple[str, Any]:
     for key in ("Model", *(outermost if len(outermost) == 1 else ()), path.stem):
         if key in own:
             return key, own[key]
+    if not own:
+        raise NautilusError(f"{path.name} defines no function and no Model")
     raise NautilusError(f"say which function of {path.name} is meant, as in {path.name}:NAME; it has {listed}")
 
 

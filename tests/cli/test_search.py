@@ -80,6 +80,7 @@ def test_what_a_spec_prints_stays_out_of_the_json(nautilus, spec):
         (NORMALISE, ["-i", "f32[3"], "write it as"),
         (NORMALISE, ["-i", "f32[3]"], "cannot take 1 inputs"),
         (NORMALISE, ["--out", "spec.py"], "cannot write"),
+        ("", [], "defines no function"),
         ("def f(x): return x + 1", [], "no get_inputs"),
         ("def f(x): return x + 1\ndef g(x): return x", ["-i", "f32[3]"], "say which function"),
         ("def f(x): return x + 1 if x.sum() > 0 else x", ["-i", "f32[3]"], "not one graph"),
