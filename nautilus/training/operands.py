@@ -5,13 +5,14 @@ joins the exponent. Whatever is the same along a row or a column becomes a small
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from nautilus.ir import affine
-from nautilus.ir.algebra import Definition, Step
-from nautilus.ir.build import Rewriter, apply, cast, load, reduce, where, widen
+from nautilus.ir.algebra import Definition, Step, axes_of
+from nautilus.ir.build import Rewriter, apply, cast, const, load, reduce, substitute, where, widen
 from nautilus.ir.expr import Axis, Const, Expr, Load, Map, Reduce, Tensor, is_const, is_map, tensors_read
 from nautilus.ir.ops import LOG2_E
 from nautilus.schedules.cuts import canonical
@@ -130,15 +131,28 @@ class _Tidier:
             )
             if not computed or reduces(node) or not tensors_read(node) or EXPANSION * points(node) > points(term):
                 return None
-            value, axes = canonical(node)
+            axes = _index_for(node)
+            shape = [axis.size if isinstance(axis, Axis) else 1 for axis in axes]
+            value = substitute(
+                node, {a: own for a, own in zip(axes, axes_of(shape), strict=True) if isinstance(a, Axis)}
+            )
             if value not in self.hoisted:
                 name = self._joint.fresh(f"{tensors_read(node)[0].name}_term")
-                tensor = Tensor.dense(name, (axis.size for axis in axes), node.dtype)
+                tensor = Tensor.dense(name, shape, node.dtype)
                 self.hoisted[value] = Definition(tensor, value, sink.origin)
             return load(self.hoisted[value].tensor, axes)
 
         rewrite = Rewriter(hoisted)
         return rewrite(term)
+
+
+def _index_for(node: Expr) -> Sequence[Expr]:
+    """The index of a tensor that holds `node`. It has the shape of what it is made from, and so shares a kernel."""
+    for source in (source for source in walk(node) if isinstance(source, Load) and source.free == node.free):
+        running = [index for index in source.args if index.free]
+        if len(running) == len(node.free) and set(running) == node.free:
+            return [index if index.free else const(0) for index in source.args]
+    return canonical(node)[1]
 
 
 def _is_place(index: Expr) -> bool:

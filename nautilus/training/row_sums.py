@@ -25,9 +25,10 @@ MOST_TERMS, MOST_MATCHES_TRIED = 8, 256
 
 @dataclass(frozen=True)
 class _Known:
-    """`step` defines its tensor as `outer`·Σ`running` over `axis`."""
+    """`step` defines its tensor as `outer`·Σ`running` over `axis`. `wide` holds the same, unrounded."""
 
     step: Definition
+    wide: Tensor
     axis: Axis
     running: Monomial
     outer: Monomial
@@ -56,6 +57,7 @@ class _RowSums:
         self._joint = joint
         self._backward = {tensor for step in joint.backward for tensor in step.writes}
         self._known: dict[frozenset[Tensor], list[_Known]] = defaultdict(list)
+        self.widened: list[Tensor] = []
         self.shortened: dict[Tensor, list[Monomial]] = {}
 
     def __call__(self, step: Step) -> list[Step]:
@@ -71,8 +73,12 @@ class _RowSums:
             self.shortened[step.tensor] = terms = [] if self._cancel_out(terms) else terms
             return [replace(step, body=joined("add", (t.expr(total.dtype) for t in terms), const(0, total.dtype)))]
         running, outer = whole.along(total.axis)
-        self._known[_sources(running)].append(_Known(step, total.axis, running, outer))
-        return [step]
+        wide = step.tensor
+        if wide.dtype != total.dtype:
+            wide = Tensor.dense(self._joint.fresh(f"{wide.name}_wide"), wide.shape, total.dtype)
+        self._known[_sources(running)].append(_Known(step, wide, total.axis, running, outer))
+        self.widened.append(wide)
+        return [step] if wide is step.tensor else [step, replace(step, tensor=wide)]
 
     def _summed(self, whole: Monomial, axis: Axis) -> list[Monomial] | None:
         """The sum of `whole` as terms with no loop over `axis`."""
@@ -110,17 +116,15 @@ class _RowSums:
             if (values := known.index_for(running, axis)) is not None:
                 theirs = known.outer.at(values)
                 # What the known sum was multiplied or masked by may be 0, and so cannot be undone.
-                shared = Monomial(1, theirs.above, (), theirs.guards)
-                divides = sum(map(len, outer.without(shared).lists)) == sum(map(len, outer.lists)) - len(
-                    sum(shared.lists, ())
-                )
+                divides = not any(Monomial(1, theirs.above, (), theirs.guards).without(outer).lists)
                 if theirs.scale and divides and not any(across in factor.free for factor in theirs.below):
                     relying_on("pull_factor", "sum_under_mask")
                     rest = outer.without(Monomial(theirs.scale, theirs.above)) * Monomial(above=theirs.below)
                     if not rest.above and not rest.below:  # where its own guards fail, the known tensor is 0 already
                         rest = rest.without(Monomial(guards=theirs.guards))
                     index = (values.get(own, const(0)) for own in known.step.axes)
-                    return widen(load(known.step.tensor, index)), rest.cancelled()
+                    # The new sum is there to be subtracted from terms of its own size, which would magnify a rounding.
+                    return widen(load(known.wide if across else known.step.tensor, index)), rest.cancelled()
         return None
 
     def _cancel_out(self, terms: list[Monomial]) -> bool:
@@ -146,7 +150,8 @@ def _sources(term: Monomial) -> frozenset[Tensor]:
 
 def shorten_row_sums(joint: Joint) -> Joint:
     sums = _RowSums(joint)
-    return replace(joint.mapped(sums), sinks=joint.sinks.difference(sums.shortened))
+    joint = joint.mapped(sums, sums.widened)
+    return replace(joint, sinks=joint.sinks.difference(sums.shortened))
 
 
 def drop_vanishing_sums(joint: Joint) -> Joint:

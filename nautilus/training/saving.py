@@ -90,8 +90,10 @@ def _recomputed(joint: Joint, made: dict[Tensor, Definition | View], wanted: lis
     """The tensors on the backward pass's side of a minimum cut."""
     in_memory = {step.base for step in made.values() if isinstance(step, View)}
     for step in joint.backward:
-        if not isinstance(step, Definition) or step.tensor in joint.sinks or _multiplies(step):
+        if not isinstance(step, Definition):
             in_memory.update(step.reads)
+        elif step.tensor in joint.sinks or _multiplies(step):
+            in_memory.update(tensor for tensor in step.reads if tensor.dtype.is_floating_point)
         in_memory.update(compared_for_equality(step))
 
     def is_cheap(step: Definition | View) -> bool:

@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.accuracy import judge, widened
 from benchmarks.workload import Draw
+from nautilus.ir.evaluate import evaluate
 from nautilus.ir.expr import Tensor
 from tests.frontend.lifting import Evaluated
 
@@ -32,6 +33,11 @@ def evaluated(function, args, dynamic=None):
     lifted = Evaluated(function, dynamic)
     torch.testing.assert_close(with_gradients(lifted, wide), with_gradients(function, wide))
     return lifted.programs
+
+
+def evaluating(program, options, args):
+    """A stand-in for `pipeline.compile_program`, where interpreting a whole model's kernels would take minutes."""
+    return lambda *args: evaluate(program, args, wide=False)
 
 
 def largest_tensor(*programs):

@@ -154,8 +154,9 @@ def test_a_wide_loss_goes_chunk_by_chunk(reduction, monkeypatch):
     assert largest_tensor(*programs) == 50 * 256
 
 
-def test_causal_attention_saves_two_numbers_a_row_and_runs_three_kernels_back():
-    traced = trace(suite.causal_attention, [meta(2, 16, 4096, 128) for _ in range(3)])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_causal_attention_saves_two_numbers_a_row_and_runs_three_kernels_back(batch):
+    traced = trace(suite.causal_attention, [meta(batch, 32 // batch, 4096, 128) for _ in range(3)])
     (forward,), (backward,) = traced.programs, traced.backward
     assert sorted(t.numel // (32 * 4096) for t in backward.inputs) == [1, 1, 128, 128, 128, 128, 128]
     assert len([part for part in partition(forward) if isinstance(part, Program)]) == 1

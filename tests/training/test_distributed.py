@@ -10,6 +10,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import nautilus
+from nautilus import pipeline
+from tests.training.gradients import evaluating
 from tests.training.test_algebra import LENGTH, plain
 
 RANKS = 2
@@ -37,6 +39,7 @@ def trained(model, batches):
 def rank_main(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
+    pipeline.compile_program = evaluating
     distributed.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), RANKS, rank)
     torch.manual_seed(0)
     initial, batches = nn.Sequential(Layer(), Layer()), torch.randn(2, RANKS, LENGTH, 4)

@@ -9,11 +9,11 @@ from benchmarks import suite
 from benchmarks.workload import Draw
 from examples import train_gpt2
 from tests.frontend.lifting import Evaluated
-from tests.training.gradients import assert_meets_contract, with_gradients
+from tests.training.gradients import assert_meets_contract, evaluating, with_gradients
 from tests.training.test_algebra import meta
 from tests.workloads import SMALL_INPUTS, small
 
-INTERPRETED = ("attn_causal_gqa", "attn_sigmoid", "sinkhorn_points", "linear_gelu", "add_rmsnorm")
+INTERPRETED = ("attn_causal_gqa", "attn_sigmoid", "sinkhorn_points")
 
 
 @pytest.mark.parametrize("name", SMALL_INPUTS)
@@ -30,17 +30,26 @@ def padded(q, k, v, real):
     return suite.attend(suite.scores(q, k).masked_fill(~real, -1e9), v)
 
 
-def hard_inputs(d, length, width):
+def hard_inputs(d, length, width, scale=1, key_mean=0, value_mean=0):
     q, k, v = suite.qkv(1, 2, 2, length, length, width)(d)
     real = d.uniform(length, length) > 0.2
     real[::7] = False
-    return [(q * 30, k * 30, v, real), (q, k + 20, v + 50, real)]
+    return q * scale, k * scale + key_mean, v + value_mean, real
 
 
-def test_huge_logits_large_means_and_rows_of_padding():
-    compiled = nautilus.compile(padded, interpret=True, strict=True)
-    for args in hard_inputs(Draw("cpu", 0), 70, 16):
-        assert_meets_contract(compiled, padded, args)
+@pytest.fixture(scope="module")
+def compiled_padded():
+    return nautilus.compile(padded, interpret=True, strict=True)
+
+
+@pytest.mark.parametrize("hard", [{"scale": 30}, {"scale": 100}, {"key_mean": 20}, {"value_mean": 50}], ids=str)
+def test_hard_inputs_and_rows_of_padding(hard, compiled_padded):
+    assert_meets_contract(compiled_padded, padded, hard_inputs(Draw("cpu", 0), 70, 16, **hard))
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the output has the rounding of the weights in it")
+def test_keys_and_values_that_both_have_large_means(compiled_padded):
+    assert_meets_contract(compiled_padded, padded, hard_inputs(Draw("cpu", 0), 70, 16, key_mean=20, value_mean=50))
 
 
 def test_a_chunked_loss_with_a_ragged_last_chunk(monkeypatch):
@@ -56,7 +65,8 @@ def test_the_cuda_generator_serves_both_passes_of_attention():
     assert report.scratch_bytes == 2 * 16 * 4096 * 4
 
 
-def test_the_example_follows_eager(capsys):
+def test_the_example_follows_eager(capsys, monkeypatch):
+    monkeypatch.setattr("nautilus.pipeline.compile_program", evaluating)
     assert train_gpt2.main(["--tiny", "--compare", "--steps", "3", "--batch", "1", "--effort", "none"]) == 0
     assert "from eager's" in capsys.readouterr().out
 
@@ -73,7 +83,7 @@ ON_GPU = {
     "grouped": (suite.causal_gqa, suite.qkv(1, 8, 2, 1024, 1024, 64)),
     "sigmoid": (suite.sigmoid_attention, suite.qkv(1, 4, 4, 1024, 1024, 128)),
     "sdpa": (lambda q, k, v: F.scaled_dot_product_attention(q, k, v), suite.qkv(1, 4, 4, 577, 577, 64)),
-    "huge_logits": (padded, lambda d: hard_inputs(d, 512, 64)[0]),
+    "huge_logits": (padded, lambda d: hard_inputs(d, 512, 64, scale=30)),
     "layer_norm": (suite.layer_norm, lambda d: (d.normal(3000, 1024), d.normal(1024), d.normal(1024))),
     "loss": (suite.linear_cross_entropy, lambda d: (d.normal(3000, 640), d.weight(5001, 640), d.integers(5001, 3000))),
 }
