@@ -85,7 +85,7 @@ class Builder:
         job = self._job(kernel, bucket, self.target)
         key = repr(job)  # candidates share kernels, such as the merge of a split
         if key not in self._futures:
-            self._futures[key] = self.workers.submit(job)
+            self._futures[key] = self.workers.submit(job, threadsafe=kernel.backend == "cuda")  # NVRTC is
         return self._futures[key]
 
     def cancel(self) -> None:

@@ -1,5 +1,6 @@
 """The state of the search among one stage's choices."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from itertools import count
@@ -10,8 +11,9 @@ from nautilus.tuning.efforts import Effort
 from nautilus.tuning.proposals import Advisor, Grid
 from nautilus.tuning.trials import Trial
 
-NEAR_FLOOR, GAIN = 1.03, 0.99
+NEAR_FLOOR, GAIN = 1.03, 0.98
 RIVAL = 1.15  # the neighbours of a choice this near to the best are worth trying too
+KEENNESS = 7  # a family that is 10% behind gets half as much of Optuna's advice
 MOST_WRONG_IN_A_FAMILY, ADVICE_EVERY, FEWEST_FOR_ADVICE = 3, 3, 6
 
 
@@ -25,8 +27,9 @@ class Contest:
         self.taken: set[str] = set()
         self.proposed, self.closed = 0, False
         self._seeds = self.grid.seeds(recorded)
-        self._turns, self._since_gain = count(1), 0
-        self._advisor: Advisor | None = None
+        self._turns, self._since_gain, self._last_gain_us = count(1), 0, math.inf
+        self._advisors: dict[str, Advisor] = {}
+        self._advised = Counter[str]()
 
     @property
     def ranking(self) -> list[Trial]:
@@ -51,8 +54,9 @@ class Contest:
     def hear(self, trial: Trial) -> None:
         if trial.label not in self.grid.choices:
             return
-        best = self.best_us
-        self._since_gain = 0 if trial.us and (best is None or trial.us < GAIN * best) else self._since_gain + 1
+        self._since_gain += 1
+        if trial.us and trial.us < GAIN * self._last_gain_us:  # small steps add up to a gain
+            self._since_gain, self._last_gain_us = 0, trial.us
         self.trials[trial.label] = trial
         self.taken.add(trial.label)
         wrong = Counter(trial.family for trial in self.trials.values() if trial.outcome == "wrong")
@@ -97,5 +101,11 @@ class Contest:
     def _advice(self) -> str | None:
         if len(self.trials) < FEWEST_FOR_ADVICE:
             return None
-        self._advisor = self._advisor or Advisor(self.grid, self._seed)
-        return self._advisor.propose(self.trials, self.taken)
+        leaders = {t.family: t.us or 0 for t in reversed(self.ranking) if self._free(self.grid.families[t.family])}
+        if not leaders:
+            return None
+        family = max(leaders, key=lambda family: leaders[family] ** -KEENNESS / (1 + self._advised[family]))
+        self._advised[family] += 1
+        if family not in self._advisors:
+            self._advisors[family] = Advisor(self.grid, family, self._seed)
+        return self._advisors[family].propose(self.trials, self.taken)

@@ -10,7 +10,7 @@ class Effort:
     region_seconds: float  # for each distinct region of a larger function
     most_seconds: float
     seeds: int  # the candidates that a stage takes from the cost model, before measurements steer
-    patience: int  # a stage is finished after this many trials with no gain
+    patience: int  # a stage is finished after this many trials with no gain of 2%
     finalists: int
     rounds: int  # of the final race
 
@@ -23,8 +23,8 @@ EFFORTS = {
     effort.name: effort
     for effort in (
         Effort("none", 0, 0, 0, 0, 0, 0, 0),
-        Effort("quick", 8, 2.5, 35, 20, 60, 4, 5),
-        Effort("full", 54, 15, 240, 50, 300, 8, 9),
+        Effort("quick", 8, 2.5, 35, 16, 45, 4, 5),
+        Effort("full", 54, 15, 240, 50, 200, 8, 9),
     )
 }
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -23,11 +23,11 @@ Job = Callable[[], Any]
 
 
 class Workers(Protocol):
-    """A job's future fails with Unsupported if the job does."""
+    """A job's future fails with Unsupported if the job does. A `threadsafe` job may run on a thread of this process."""
 
     size: int
 
-    def submit(self, job: Job) -> Future[Any]: ...
+    def submit(self, job: Job, threadsafe: bool = False) -> Future[Any]: ...
 
 
 class Inline:
@@ -35,7 +35,7 @@ class Inline:
 
     size = 1
 
-    def submit(self, job: Job) -> Future[Any]:
+    def submit(self, job: Job, threadsafe: bool = False) -> Future[Any]:
         future: Future[Any] = Future()
         try:
             future.set_result(job())
@@ -52,6 +52,7 @@ class _Nursery:
     """A fresh interpreter that workers are forked from. This process cannot be: it has threads and a CUDA context."""
 
     def __init__(self, preparations: Sequence[str]) -> None:
+        self.ready = False
         self.requests, theirs = socket.socketpair()
         settings = json.dumps([list(map(str, sys.path)), preparations])
         with theirs:
@@ -65,6 +66,7 @@ class _Nursery:
             )
 
     def stop(self) -> None:
+        self.ready = False
         self.requests.close()
         self.process.kill()
         self.process.wait()
@@ -80,6 +82,7 @@ class _Worker:
             ours.settimeout(START_SECONDS)
             self._process: int = pickle.load(self._line)
             ours.settimeout(seconds)
+        nursery.ready = True
 
     def run(self, job: Job) -> tuple[bool, Any]:
         pickle.dump(pickle.dumps(job), self._line)
@@ -104,6 +107,7 @@ class Pool:
         self._jobs: queue.SimpleQueue[tuple[Job, Future[Any]]] = queue.SimpleQueue()
         self._lock, self._threads = threading.Lock(), 0
         self._nursery: _Nursery | None = None
+        self._meanwhile = ThreadPoolExecutor(size, "nautilus-early-build")
 
     def start(self) -> None:
         """Have the workers get ready while the caller does something else."""
@@ -114,7 +118,9 @@ class Pool:
                 threading.Thread(target=self._serve, name="nautilus-build", daemon=True).start()
             self._threads = self.size
 
-    def submit(self, job: Job) -> Future[Any]:
+    def submit(self, job: Job, threadsafe: bool = False) -> Future[Any]:
+        if threadsafe and not (self._nursery and self._nursery.ready):  # its imports can take most of a short budget
+            return self._meanwhile.submit(job)
         future: Future[Any] = Future()
         self._jobs.put((job, future))
         self.start()

@@ -13,11 +13,13 @@ import nautilus.codegen  # noqa: F401
 
 def prepare() -> None:
     triton_key()  # it hashes all of Triton
-    if hasattr(driver, "make_launcher"):
-        knobs.compilation.listener = _build_launcher
+    knobs.compilation.listener = _build_host_code
 
 
-def _build_launcher(*, src: Any, metadata: dict[str, Any], **_: Any) -> None:
-    """Triton 3.6 runs a C compiler at the first launch of each signature. Done here, the tuner finds it on disk."""
+def _build_host_code(*, src: Any, metadata: dict[str, Any], **_: Any) -> None:
+    """A first launch runs a C compiler, and in Triton 3.6 one for each signature. Done here, it finds that on disk."""
     with suppress(Exception):  # the launch will do it again, and say what is wrong
-        driver.CudaLauncher(src, SimpleNamespace(**metadata))
+        if not hasattr(driver.CudaUtils, "instance"):
+            driver.CudaUtils()
+        if hasattr(driver, "make_launcher"):
+            driver.CudaLauncher(src, SimpleNamespace(**metadata))

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from nautilus.ir.space import Choice
 from nautilus.tuning.builds import label
 from nautilus.tuning.trials import Trial
@@ -29,6 +31,10 @@ class Grid:
             for family, members in self.families.items()
         }
         self.places = {name: self.place(choice.family, choice.knobs) for name, choice in self.choices.items()}
+        self._tables = {
+            family: (list(members), np.array([self.places[name] for name in members], dtype=int))
+            for family, members in self.families.items()
+        }
 
     def place(self, family: str, knobs: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(
@@ -36,8 +42,10 @@ class Grid:
             for knob, values in self.values[family].items()
         )
 
-    def steps(self, name: str, place: Sequence[int]) -> list[int]:
-        return [abs(a - b) for a, b in zip(self.places[name], place, strict=True)]
+    def _steps(self, family: str, place: Sequence[int]) -> tuple[list[str], Any]:
+        """The family's members, and how many knob steps each is from `place`."""
+        names, places = self._tables[family]
+        return names, np.abs(places - np.array(place, dtype=int)).sum(1)
 
     def unlikeness(self, name: str, other: str) -> float:
         """Steps between two of a family. Doubling a tile or flipping a switch is one; a stage more or less is less."""
@@ -47,15 +55,13 @@ class Grid:
 
     def nearest(self, family: str, place: Sequence[int], taken: Collection[str]) -> str | None:
         """Of equally near ones, the cost model's favourite."""
-        free = (name for name in self.families[family] if name not in taken)
-        return min(free, key=lambda name: sum(self.steps(name, place)), default=None)
+        names, steps = self._steps(family, place)
+        return next((names[at] for at in np.argsort(steps, kind="stable") if names[at] not in taken), None)
 
     def neighbours(self, centre: str, reach: int) -> Iterator[str]:
         """The choices of the same family that are at most `reach` knob steps away."""
-        for name in self.families[self.choices[centre].family]:
-            steps = self.steps(name, self.places[centre])
-            if 0 < sum(steps) <= reach:
-                yield name
+        names, steps = self._steps(self.choices[centre].family, self.places[centre])
+        return (names[at] for at in np.flatnonzero((steps > 0) & (steps <= reach)))
 
     def seeds(self, recorded: Iterable[Choice]) -> Iterator[str]:
         """The best, those like the `recorded` winners, the best of each family, and then varied ones. Some repeat."""
@@ -79,17 +85,16 @@ class Grid:
 
 
 class Advisor:
-    """Optuna's tree-structured Parzen estimator over families and knob steps."""
+    """Optuna's tree-structured Parzen estimator over the knob steps of one family."""
 
-    def __init__(self, grid: Grid, seed: int) -> None:
+    def __init__(self, grid: Grid, family: str, seed: int) -> None:
         import optuna  # slow to import, and a short search never gets here
 
-        self._grid, self._told = grid, set[str]()
-        self._study = quiet_study(sampler=optuna.samplers.TPESampler(n_startup_trials=4, seed=seed))
-        self._family = optuna.distributions.CategoricalDistribution(list(grid.families))
-        self._knobs = {
-            family: {f"{family}/{k}": optuna.distributions.IntDistribution(0, len(v) - 1) for k, v in knobs.items()}
-            for family, knobs in grid.values.items()
+        self._grid, self._family, self._told = grid, family, set[str]()
+        self._study = quiet_study(sampler=optuna.samplers.TPESampler(n_startup_trials=2, seed=seed))
+        self._knobs: dict[str, Any] = {
+            knob: optuna.distributions.IntDistribution(0, len(values) - 1)
+            for knob, values in grid.values[family].items()
         }
 
     def propose(self, trials: Mapping[str, Trial], taken: Collection[str]) -> str | None:
@@ -97,21 +102,14 @@ class Advisor:
         import optuna
 
         worst = max((trial.us for trial in trials.values() if trial.us), default=1.0)
-        for name in [name for name in trials if name not in self._told]:
+        for name in [name for name in trials if name not in self._told and trials[name].family == self._family]:
             self._told.add(name)
-            family, knobs = trials[name].family, self._knobs[trials[name].family]
-            told = optuna.trial.create_trial(
-                params={"family": family, **dict(zip(knobs, self._grid.places[name], strict=True))},
-                distributions={"family": self._family, **knobs},
-                value=math.log(trials[name].us or 2 * worst),
-            )
-            self._study.add_trial(told)
-        asked = self._study.ask({"family": self._family})
-        family = asked.params["family"]
-        place = [asked.suggest_int(knob, steps.low, steps.high) for knob, steps in self._knobs[family].items()]
+            params, value = dict(zip(self._knobs, self._grid.places[name], strict=True)), trials[name].us or 2 * worst
+            self._study.add_trial(optuna.trial.create_trial(params=params, distributions=self._knobs, value=value))
+        asked = self._study.ask(self._knobs)
         # What is measured is the nearest choice and not this point, so it is told under its own knobs.
         self._study.tell(asked, state=optuna.trial.TrialState.FAIL)
-        return self._grid.nearest(family, place, taken)
+        return self._grid.nearest(self._family, [asked.params[knob] for knob in self._knobs], taken)
 
 
 def quiet_study(**settings: Any) -> Any:

@@ -216,17 +216,24 @@ class Tuner:
 
     def _explore(self, end: float) -> None:
         while not self._control.stop.is_set():
-            # A region whose candidates fail is not left to an unchecked one just because time is up.
-            late = self._elapsed >= end
-            urgent = [s for s in self._spaces if not any(map(self._is_timed, s.plans)) and self._went_wrong(s)]
-            if late and not urgent:
-                return
-            self._fill(*((math.inf, urgent) if late else (end,)))
+            if self._elapsed < end:
+                self._fill(end)
+            else:
+                self._keep_to_the_unchecked()
             if not self._pending:
                 return
             if ready := self._ready():
                 self._pending.remove(ready)
                 self._try(*ready)
+
+    def _keep_to_the_unchecked(self) -> None:
+        """A region is not left to an unchecked candidate just because time is up."""
+        unchecked = [space for space in self._spaces if not any(map(self._is_timed, space.plans))]
+        if urgent := list(filter(self._went_wrong, unchecked)):
+            self._fill(math.inf, urgent)
+            return
+        needed = {self._contests[stage.key] for space in unchecked for stage in space.plans[0].stages}
+        self._pending = [pair for pair in self._pending if pair[0] in needed and not pair[0].best_us]
 
     def _ready(self) -> tuple[Contest, Build] | None:
         """A candidate that is built. If there is none, a short while is spent on something else, or in waiting."""

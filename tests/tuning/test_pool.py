@@ -22,6 +22,12 @@ def test_a_failure_a_crash_and_a_hang_each_cost_one_job():
     assert len({os.getpid(), first.result(), last.result()}) == 3
 
 
+def test_a_threadsafe_job_does_not_wait_for_the_workers_to_start():
+    pool = Pool(1)
+    assert pool.submit(os.getpid, threadsafe=True).result() == os.getpid()
+    assert pool.submit(os.getpid).result() == pool.submit(os.getpid, threadsafe=True).result() != os.getpid()
+
+
 def test_if_workers_cannot_start_the_cost_models_pick_is_built_here(rows):
     builder = Builder(SETTING.target, Pool(1, ["no_such_module:prepare"]), Unbuilt)
     (decision,) = builder.model_picks(rows.spaces).values()

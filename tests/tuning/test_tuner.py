@@ -33,6 +33,12 @@ def test_the_budget_grows_with_the_regions_up_to_a_limit():
     assert [EFFORTS["quick"].budget(regions) for regions in (1, 3, 8, 100)] == [8, 8, 20, 35]
 
 
+def test_with_no_time_at_all_the_cost_models_pick_is_still_checked(rows):
+    (decision,) = rows.tune(Simulated(), seconds=0)
+    assert decision.measured_us
+    assert len(rows.record().trials) == 1
+
+
 def test_a_search_ends_at_the_floor(rows):
     machine = Simulated(speed=lambda _: rows.spaces[0].plans[0].stages[0].floor_us)
     rows.tune(machine)
@@ -99,8 +105,19 @@ def test_measurements_lead_to_a_best_that_the_cost_model_ranks_low(rows):
     contest = Contest(replace(stage, choices=list(family.values())), replace(EFFORTS["quick"], seeds=4))
     goal = contest.grid.places[label(contest.stage.choices[-1])]
     while contest.best_us != 100 and (choice := contest.propose()):
-        contest.hear(Trial.of(stage.key, choice, "timed", 100 + 10 * sum(contest.grid.steps(label(choice), goal))))
+        steps = sum(abs(a - b) for a, b in zip(contest.grid.places[label(choice)], goal, strict=True))
+        contest.hear(Trial.of(stage.key, choice, "timed", 100 + 10 * steps))
     assert len(contest.trials) < len(contest.stage.choices) / 2
+
+
+def test_few_trials_go_to_families_that_are_far_behind(rows):
+    stage = rows.spaces[0].plans[0].stages[0]
+    contest = Contest(stage, replace(EFFORTS["quick"], seeds=10))
+    fast = max(contest.grid.families, key=lambda family: len(contest.grid.families[family]))
+    for _ in range(50):
+        choice = contest.propose()
+        contest.hear(Trial.of(stage.key, choice, "timed", choice.estimate_us * (100 if choice.family == fast else 300)))
+    assert [trial.family for trial in contest.trials.values()][10:] == [fast] * 40
 
 
 def test_the_callers_tensors_and_random_state_are_untouched():
