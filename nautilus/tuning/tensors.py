@@ -103,11 +103,11 @@ class Poisoned(TorchFunctionMode):
         guards: Any = torch._C._dynamo.guards
         self._shortcut = guards._empty_strided_cuda
         guards._empty_strided_cuda = lambda *layout: _poisoned(self._shortcut(*layout))
-        return super().__enter__()
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *failure: Any) -> None:
         torch._C._dynamo.guards._empty_strided_cuda = self._shortcut  # type: ignore[attr-defined]
-        super().__exit__(*failure)
+        super().__exit__(*failure)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
