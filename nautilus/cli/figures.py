@@ -12,7 +12,7 @@ from nautilus.ir.printer import show_type
 from nautilus.ir.tile import Allocate, Launch, TileProgram
 
 BOX_WIDTH, BOX_HEIGHT, COLUMN, ROW, MOST_NODES, LONGEST_LABEL = 140, 24, 156, 42, 400, 21
-WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 520, 320, 60, 44, 16
+WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 520, 320, 60, 44, 26
 Point = tuple[float, float]
 
 
@@ -89,7 +89,8 @@ class Plot:
             shapes.append(f'<path class="line" d="M{" L".join(f"{self._x(x)},{self._y(y)}" for x, y in line)}"/>')
         for x, y, name in dots:
             shapes.append(f'<circle cx="{self._x(x)}" cy="{self._y(y)}" r="4"><title>{escape(name)}</title></circle>')
-            shapes += [_text(self._x(x) - 8, self._y(y) - 6, name, "end")] * labelled
+            shift, anchor = (8, "start") if self._x(x) < WIDTH / 2 else (-8, "end")
+            shapes += [_text(self._x(x) + shift, self._y(y) - 6, name, anchor)] * labelled
         return _svg(WIDTH, HEIGHT, shapes)
 
 
