@@ -147,7 +147,11 @@ class _Writer(Printer):
         texts = [(limit.bare() if dtype == torch.int32 else limit).text for limit in limits]
         tile = self.kernel.tiles[axis]
         counter = Code(self.names.fresh(axis.name if tile == 1 else f"{axis.name}_start"), dtype)
-        with self.nested(f"for {counter.text} in range({', '.join(texts)}{'' if tile == 1 else f', {tile}'}):"):
+        texts += [] if tile == 1 else [str(tile)]
+        # Triton pipelines the loads of a product by itself, and others only where the loop asks.
+        pipelined = (stages := self.kernel.knobs.get("stages", 1)) > 1 and not self.survey.dots
+        steps = f"tl.range({', '.join(texts)}, num_stages={stages})" if pipelined else f"range({', '.join(texts)})"
+        with self.nested(f"for {counter.text} in {steps}:"):
             if tile == 1:
                 self.scope.values[axis] = counter
             else:

@@ -64,6 +64,7 @@ def _interpreting() -> Iterator[None]:
         scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
         undo.callback(scope.restore)
         scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
+        scope.set_attr(tl, "range", _range)
         scope.set_attr(tl, "reduce", _reduce)
         scope.set_attr(tl, "inline_asm_elementwise", _assembly)
         scope.set_attr(builder, "options", replace(builder.options, debug=True, sanitize_overflow=False))
@@ -131,7 +132,7 @@ def _reduce(tile: Any, axis: int, combine: Any) -> Any:
     return interpreter.ReduceOps(axis, combine, False).to_tensor(reduced, tile.dtype)
 
 
-def _range(*limits: Any) -> Iterator[Any]:
+def _range(*limits: Any, num_stages: int = 1) -> Iterator[Any]:
     """As on the GPU, the index is a tensor, of the widest type among the limits."""
     tensors = [interpreter.interpreter_semantic.to_tensor(limit) for limit in limits]
     dtype = tl.int64 if any(limit.dtype == tl.int64 for limit in tensors) else tl.int32

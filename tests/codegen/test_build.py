@@ -140,7 +140,9 @@ def test_the_short_launch_path_makes_the_call_that_triton_does(pretend_gpu):
     memory = torch.ones(200, dtype=BF16)
     for width, skip in [(48, 0), (48, 1), (47, 0)] * 2:
         function(memory[skip : skip + 2 * width].view(2, width), memory[:width])
-    calls = [[arg.shape if isinstance(arg, torch.Tensor) else arg for arg in call] for call in pretend_gpu.launches]
+    # The short path passes addresses. Each call has an output of its own, so only the inputs' are compared.
+    addresses = [[a.data_ptr() if isinstance(a, torch.Tensor) else a for a in call] for call in pretend_gpu.launches]
+    calls = [[*call[:-3], *(a % 16 for a in call[-2:-1]), call[-1]] for call in addresses]
     assert calls[:3] == calls[3:] and len({call[0] for call in calls}) == 3
 
 

@@ -38,9 +38,9 @@ def chain():
 def test_shared_kernels_are_printed_once_and_temporaries_are_freed(device):
     source = codegen.module_source(chain())
     assert source.count("def elementwise_") == 2
-    assert [line.strip() for line in source.splitlines() if "del " in line] == ["del a", "del b, c"]
-    assert codegen.scratch_bytes(chain()) == 3 * 64 * 4
-    assert codegen.scratch_bytes(replace(chain(), outputs=(chain().steps[2].tensor, *chain().outputs))) == 2 * 64 * 4
+    assert [line.strip() for line in source.splitlines() if "del " in line] == ["del x", "del a", "del b, c"]
+    assert codegen.scratch_bytes(chain()) == 2 * 64 * 4  # c is written over b
+    assert codegen.scratch_bytes(replace(chain(), outputs=(chain().steps[2].tensor, *chain().outputs))) == 64 * 4
     agree(chain(), torch.randn(64), device=device)
 
 

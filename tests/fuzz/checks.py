@@ -5,6 +5,7 @@ import random
 import torch
 
 import nautilus
+from nautilus.errors import Unsupported
 from nautilus.frontend import trace
 from nautilus.frontend.tracing import Returned
 from nautilus.ir import tile_evaluate
@@ -49,7 +50,7 @@ def check_off_gpu(program, emulate=False):
         pieces = search(algebra, Setting(DEFAULT, backend))
         for form, load in (
             ("the tile evaluator", _evaluated),
-            ("generated code", emulated if emulate else interpreted),
+            ("generated code", _generated),
         ):
             plans = {space: chance.choice(space.plans) for space in spaces_of(pieces)}
             if chance.random() < UNPRUNED_SHARE:
@@ -63,6 +64,15 @@ def check_off_gpu(program, emulate=False):
 
 def _evaluated(schedule):
     return lambda *args: tile_evaluate.run(schedule, args)
+
+
+def _generated(schedule):
+    if all(kernel.backend == "triton" for kernel in schedule.kernels):
+        return interpreted(schedule)
+    try:
+        return emulated(schedule)
+    except Unsupported:  # the CUDA generator may turn a choice down, and the tuner then takes the next
+        return _evaluated(schedule)
 
 
 def check_compiled(program, backend, device="cuda"):

@@ -5,6 +5,14 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from typing import Any
 
 
+def _allocator(device: torch.device) -> Any:
+    """What makes a tensor of a shape, strides and type. On the current GPU it can skip PyTorch's dispatcher."""
+    if device.index is not None and device.index == torch.cuda.current_device():
+        guards: Any = torch._C._dynamo.guards
+        return guards._empty_strided_cuda
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def _aligned(tensor: torch.Tensor, span: int) -> torch.Tensor:
     """`tensor`, copied unless it starts on the 16-byte boundary that the copy engine needs."""
     if tensor.data_ptr() % 16 == 0:
@@ -29,21 +37,23 @@ class _Launcher:
     def __call__(self, device: torch.device, blocks: int, *args: Any) -> None:
         if blocks <= 0:
             return
-        if device.type != "cuda":
+        index = device.index
+        if index is None:
             raise ValueError(f"{self.kernel.__name__} needs tensors on a CUDA device, not on {device}")
-        if device.index != torch.cuda.current_device():
+        if index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(device, blocks, *args)
             return
         # Triton makes one binary for each pattern of integers and addresses that are multiples of 16.
-        numbers = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        key = device.index, *[number % 16 == 0 for number in numbers if type(number) is int]
-        binary = self.binaries.get(key)
-        if binary is None:
-            self.binaries[key] = self.kernel[(blocks,)](*args, **self.options)
+        # Given addresses, it does not ask the driver about each of them.
+        values = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        key = index, *[value % 16 == 0 for value in values if type(value) is int]
+        if found := self.binaries.get(key):
+            run, function, metadata, _ = found
+            run(blocks, 1, 1, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *values)
         else:
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            binary.run(blocks, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
+            binary = self.kernel[(blocks,)](*args, **self.options)
+            self.binaries[key] = binary.run, binary.function, binary.packed_metadata, binary
 
 
 def _kernel(do_not_specialize: tuple[str, ...] = (), **options: Any) -> Any:
@@ -97,7 +107,8 @@ def attention_8a779736(q_tiles, k_tiles, v_tiles, out_tiles):
 
 def attention(q, k, v):
     device = q.device
-    out = torch.empty_strided((32, 4096, 128), (524288, 128, 1), dtype=torch.bfloat16, device=device)
+    allocate = _allocator(device)
+    out = allocate((32, 4096, 128), (524288, 128, 1), torch.bfloat16)
     q_aligned = _aligned(q, 16777216)
     k_aligned = _aligned(k, 16777216)
     v_aligned = _aligned(v, 16777216)

@@ -4,6 +4,14 @@ import triton.language as tl
 from typing import Any
 
 
+def _allocator(device: torch.device) -> Any:
+    """What makes a tensor of a shape, strides and type. On the current GPU it can skip PyTorch's dispatcher."""
+    if device.index is not None and device.index == torch.cuda.current_device():
+        guards: Any = torch._C._dynamo.guards
+        return guards._empty_strided_cuda
+    return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
 def _jit(function: Any, **settings: Any) -> Any:
     """`triton.jit` with no line number in its cache key, so that a kernel built from another file is found."""
     jitted = triton.jit(function, **settings)
@@ -21,21 +29,23 @@ class _Launcher:
     def __call__(self, device: torch.device, blocks: int, *args: Any) -> None:
         if blocks <= 0:
             return
-        if device.type != "cuda":
+        index = device.index
+        if index is None:
             raise ValueError(f"{self.kernel.__name__} needs tensors on a CUDA device, not on {device}")
-        if device.index != torch.cuda.current_device():
+        if index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 self(device, blocks, *args)
             return
         # Triton makes one binary for each pattern of integers and addresses that are multiples of 16.
-        numbers = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
-        key = device.index, *[number % 16 == 0 for number in numbers if type(number) is int]
-        binary = self.binaries.get(key)
-        if binary is None:
-            self.binaries[key] = self.kernel[(blocks,)](*args, **self.options)
+        # Given addresses, it does not ask the driver about each of them.
+        values = [arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args]
+        key = index, *[value % 16 == 0 for value in values if type(value) is int]
+        if found := self.binaries.get(key):
+            run, function, metadata, _ = found
+            run(blocks, 1, 1, torch._C._cuda_getCurrentRawStream(index), function, metadata, None, None, None, *values)
         else:
-            stream = torch._C._cuda_getCurrentRawStream(device.index)
-            binary.run(blocks, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None, *args)
+            binary = self.kernel[(blocks,)](*args, **self.options)
+            self.binaries[key] = binary.run, binary.function, binary.packed_metadata, binary
 
 
 def _kernel(do_not_specialize: tuple[str, ...] = (), **options: Any) -> Any:
@@ -58,6 +68,7 @@ def row_norm_599e5e8a(x, weight, out):
 def row_norm(x, weight):
     device = x.device
     n = x.size(0)
-    out = torch.empty_strided((n, 3000), (3000, 1), dtype=torch.bfloat16, device=device)
+    allocate = _allocator(device)
+    out = allocate((n, 3000), (3000, 1), torch.bfloat16)
     row_norm_599e5e8a(device, n, x, weight, out)
     return (out,)

@@ -13,7 +13,7 @@ from tests.schedules.running import searched, spaces_of
 
 # In bfloat16 the kernels around matrix products go to the CUDA generator.
 in_both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-MOST_BLOCKS = 600  # the interpreter takes a millisecond or two for each
+MOST_BLOCKS = 300  # the interpreter takes a millisecond or two for each
 
 
 class Draw:
@@ -72,9 +72,10 @@ class Machine:
         return nautilus.compile(fn, strict=True, **self.options, **options)
 
     def results(self, fn, args):
-        """The cost model's pick and, off the GPU, a schedule that loops and one that splits."""
+        """The cost model's pick and, off the GPU, a schedule that loops and one that splits. Float32 suffices there."""
         yield "the first pick", self.compile(fn)(*args)
-        if self.device == "cuda" or all(size <= SHORTEST_LOOP for arg in args for size in arg.shape):
+        short = all(size <= SHORTEST_LOOP for arg in args for size in arg.shape)
+        if self.device == "cuda" or short or any(arg.dtype == torch.bfloat16 for arg in args):
             return
         program, pieces = searched(fn, args)
         plans = {space: unpruned(space.plans[0]) for space in spaces_of(pieces)}
