@@ -43,10 +43,11 @@ class Cuts:
             for operand in node.body.args if product and is_map(node.body, "mul") else ():
                 if operand.free and not isinstance(stored_value(operand), Load | Reduce):
                     groups[operand] = {self._offer(operand, narrow): None}
-            if node not in variant.terms:
-                groups.setdefault(node if product else (node.axis.size, node.free), {})[self._offer(node, narrow)] = (
-                    None
-                )
+            # A whole result is cut from its store only where that widens it, which cuBLAS does not do.
+            widened = [step.tensor.dtype for step in self.steps if step.body is node] == [node.dtype]
+            if node not in variant.terms or (narrow and widened):
+                group = groups.setdefault(node if product else (node.axis.size, node.free), {})
+                group[self._offer(node, narrow)] = None
         place = {value: n for n, value in enumerate(self.types)}
         cuts = dict.fromkeys(tuple(group) for group in groups.values())
         self.candidates: list[Cut] = sorted(cuts, key=lambda cut: max(map(place.__getitem__, cut)))

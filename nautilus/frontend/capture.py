@@ -96,7 +96,7 @@ def _refusing_double_backward(compiled: Callable[..., Any]) -> Callable[..., Any
 
     def call(*args: Any) -> Any:
         outputs = compiled(*args)
-        for node in {getattr(output, "grad_fn", None) for output in outputs} - {None}:
+        for node in {node for output in outputs if (node := getattr(output, "grad_fn", None))}:
             node.register_prehook(refuse)
         return outputs
 

@@ -33,7 +33,7 @@ def repartition(
 
     `outputs` counts the results of `forward` that come before what it saves.
     """
-    saved = forward.graph.output_node().args[0][outputs:]  # type: ignore[index]
+    saved = _results(forward)[outputs:]
     for module in (forward, backward):
         _describe_tuples(module.graph)
     if not all(map(_is_plain, saved)) or _hooks_rewrite_graphs():
@@ -58,6 +58,11 @@ def repartition(
     stand_ins = _save_instead(forward, outputs, kept, halves.symbols, nodes, lifted)
     _take_instead(backward, len(saved), [*stand_ins[len(kept) :], *stand_ins[: len(kept)]])
     return replace(lifted, program=first), replace(lifted, program=second)
+
+
+def _results(module: fx.GraphModule) -> list[Any]:
+    results: Any = module.graph.output_node().args[0]
+    return list(results)
 
 
 def _describe_tuples(graph: fx.Graph) -> None:
@@ -89,11 +94,13 @@ def _joined(
     received = backward.graph.find_nodes(op="placeholder")
     for node in (*forward.graph.find_nodes(op="placeholder"), *received[len(saved) :]):
         copies[node] = graph.node_copy(node)
-    results = graph.graph_copy(forward.graph, copies)[:outputs]  # type: ignore[index]
-    graph.call_function(operator.is_, (_BOUNDARY, list(results)))
+    graph.graph_copy(forward.graph, copies)
+    results = [copies.get(result, result) for result in _results(forward)[:outputs]]
+    graph.call_function(operator.is_, (_BOUNDARY, results))
     numbers_first = sorted(saved, key=lambda node: isinstance(fake_of(node), torch.Tensor))
     copies.update(zip(received, map(copies.__getitem__, numbers_first), strict=False))
-    gradients = list(graph.graph_copy(backward.graph, copies))  # type: ignore[arg-type]
+    graph.graph_copy(backward.graph, copies)
+    gradients = [copies.get(result, result) for result in _results(backward)]
     primals = forward.graph.find_nodes(op="placeholder")
     if len(primals) == len(gradients):
         gradients = [
@@ -110,8 +117,8 @@ def _joined(
 
 def _laid_out_like(graph: fx.Graph, gradient: Any, primal: fx.Node) -> Any:
     """A transposed gradient of a contiguous tensor would be copied by whoever takes it, so it is made contiguous."""
-    fake, wanted = isinstance(gradient, fx.Node) and fake_of(gradient), fake_of(primal)
-    if type(fake) is not type(wanted) or not isinstance(fake, torch.Tensor) or fake.layout != torch.strided:
+    fake, wanted = fake_of(gradient) if isinstance(gradient, fx.Node) else None, fake_of(primal)
+    if not all(isinstance(x, torch.Tensor) and x.layout == torch.strided for x in (fake, wanted)) or fake is None:
         return gradient
     if fake.ndim < 2 or str(fake.stride(-2)) != "1" or str(fake.stride(-1)) == "1" or str(wanted.stride(-1)) != "1":
         return gradient
@@ -177,7 +184,7 @@ def _save_instead(
 
     with graph.inserting_before(end):
         nodes = [stand_in(value) for value in (*values, *symbols)]
-    end.args = ((*end.args[0][:outputs], *nodes),)  # type: ignore[index,misc]
+    end.args = ((*_results(forward)[:outputs], *nodes),)
     forward.recompile()
     return nodes
 

@@ -48,7 +48,7 @@ def cut_into_chunks(joint: Joint) -> Joint:
                 ):
                     value, axes = canonical(shared)
                     groups[value, total.operands or total.dtype].append(_Product(step, total, axes, other))
-    steps, sinks = list(joint.backward), list[Tensor]()
+    steps, sinks, replaced = list(joint.backward), list[Tensor](), set[Tensor]()
     for (value, dtype), products in groups.items():
         dims = [dim for dim, axis in enumerate(products[0].axes) if isinstance(axis.size, int)]
         together = gathered(steps, [member.step for member in products])
@@ -63,8 +63,9 @@ def cut_into_chunks(joint: Joint) -> Joint:
             before, after = together
             chunked = _Chunks(joint, value, dtype, products, dim).steps()
             steps = [*before, *chunked, *after]
+            replaced.update(member.step.tensor for member in products)
             sinks += [step.tensor for step in chunked if isinstance(step, Definition) and reduces(step.body)]
-    return joint.with_steps(joint.forward, steps, sinks)
+    return replace(joint, sinks=joint.sinks - replaced).with_steps(joint.forward, steps, sinks)
 
 
 class _Chunks:

@@ -97,6 +97,7 @@ def test_dropout_has_one_mask_in_both_passes(checkpointed):
         torch.manual_seed(0)
         columns.append(lifted(q, k, part.expand_as(v).contiguous().requires_grad_()))
     kept = torch.cat(columns, -1) != 0
+    assert checkpointed or largest_tensor(*lifted.programs) == 2 * 2 * LENGTH * 4
     assert 0.2 < kept.double().mean() < 0.3
     torch.testing.assert_close(
         ours, with_gradients(lambda q, k, v: (scores(q, k).softmax(-1) * kept * 2) @ v, (q, k, v))

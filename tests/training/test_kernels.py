@@ -25,6 +25,14 @@ def test_the_gradients_of_every_workload_meet_the_contract(name):
     assert_meets_contract(compiled, function, args)
 
 
+def test_float16_gradients_meet_the_contract_under_a_loss_scale():
+    def scaled(q, k, v):
+        return suite.causal_attention(q, k, v) * 1024
+
+    args = [a.half() for a in suite.qkv(1, 1, 1, 70, 70, 16)(Draw("cpu", 0))]
+    assert_meets_contract(nautilus.compile(scaled, interpret=True, strict=True), scaled, args)
+
+
 def padded(q, k, v, real):
     """A finite fill, as many models have. A row with no real key then weighs all keys alike."""
     return suite.attend(suite.scores(q, k).masked_fill(~real, -1e9), v)
@@ -50,6 +58,13 @@ def test_hard_inputs_and_rows_of_padding(hard, compiled_padded):
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="the output has the rounding of the weights in it")
 def test_keys_and_values_that_both_have_large_means(compiled_padded):
     assert_meets_contract(compiled_padded, padded, hard_inputs(Draw("cpu", 0), 70, 16, key_mean=20, value_mean=50))
+
+
+def test_saved_scores_agree_with_their_saved_maximum():
+    """Scores this few are saved, in bfloat16. Against the maximum of the unrounded ones, weights would pass 1."""
+    q, k, v = suite.qkv(1, 1, 1, 20, 20, 16)(Draw("cpu", 0))
+    compiled = nautilus.compile(suite.attention, interpret=True, strict=True)
+    assert_meets_contract(compiled, suite.attention, (q * 16, k * 16, v))
 
 
 def test_a_chunked_loss_with_a_ragged_last_chunk(monkeypatch):
