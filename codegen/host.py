@@ -73,6 +73,8 @@ class _Function:
                     body += self.launch(step)
                 case Call():
                     body += self.call(step)
+            if guarded:  # the caller of a kernel file keeps its arguments
+                dying = [tensor for tensor in dying if tensor not in self.program.inputs]
             if dying and step is not self.program.steps[-1]:
                 body.append(f"del {', '.join(map(self.text, dying))}")
         body.append(f"return {self.text(self.program.outputs)}")

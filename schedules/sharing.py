@@ -11,6 +11,7 @@ from nautilus.ir.ops import OPERATORS
 from nautilus.schedules.dataflow import Dataflow, is_copy
 
 SMALL = 1 << 20  # elements that take about as long to move as a kernel takes to start
+LARGEST_TABLE = 1 << 22  # that is worth storing although it is larger than what it is made from
 MOST_REPEATS = 3  # of a product that waits for memory
 MANY_KERNELS, MANY_SOURCES = 3, 3
 
@@ -118,6 +119,8 @@ def cut_shared_maps(flow: Dataflow) -> None:
                 own = {place if cones[tensor].has_product else _Siblings(before[place], span_of(step))}
             elif cones[tensor].has_product:  # that operand is computed in the kernel, whatever else is stored
                 own = {places[sink] if isinstance(sink, Tensor) else sink for sink in own}
+            elif _repeats(flow, step) and any(isinstance(sink, Tensor) for sink in own):
+                own |= {place}  # the product would compute its operand for each repeat
             if tensor in flow.products and flow.is_heavy(tensor):
                 operands = {operand.tensor for operand in flow.operands(tensor)}
         elif isinstance(step, Update) and not any(
@@ -126,6 +129,10 @@ def cut_shared_maps(flow: Dataflow) -> None:
             own = {_Siblings(before[place], span_of(step))}
         for tensor in flow.reads[place]:
             sinks[tensor] |= {step.writes[0]} if tensor in operands else own
+
+
+def _repeats(flow: Dataflow, step: Definition) -> bool:
+    return is_copy(step) and flow.size(step.tensor.numel) > flow.size(step.reads[-1].numel)
 
 
 def span_of(step: Definition | Update) -> frozenset[Axis]:
@@ -144,18 +151,20 @@ def _is_worth_storing(flow: Dataflow, step: Definition, cone: _Cone, kernels: in
     source = step.reads[-1] if is_copy(step) else None
     if source and flow.is_inlined(source) and source.dtype.itemsize <= step.tensor.dtype.itemsize:
         return False  # what it copies is no larger
-    if _reduced(flow, step) > SMALL:
+    elements = flow.size(step.tensor.numel)
+    sizes = [flow.size(source.numel) for source in cone.sources]
+    expansive = elements >= 2 * sum(sizes)
+    if _reduced(flow, step) > SMALL and not expansive:
         return True
     users = (flow.steps[place] for place in flow.users[step.tensor])
     if all(_reduced(flow, user) and user.writes[0] not in flow.products for user in users):
         return False  # the terms of a sum are needed once
-    elements = flow.size(step.tensor.numel)
-    sizes = [flow.size(source.numel) for source in cone.sources]
-    if feeds_heavy and cone.computes and elements < 2 * sum(sizes):
+    if feeds_heavy and cone.computes and not expansive:
         return True
     if elements > SMALL and sizes.count(elements) >= MANY_SOURCES:
         return True
-    return kernels >= MANY_KERNELS and elements <= cone.costly and (feeds_heavy or elements <= SMALL)
+    most = LARGEST_TABLE if feeds_heavy else SMALL
+    return kernels >= MANY_KERNELS and elements <= min(cone.costly, most)
 
 
 def _reduced(flow: Dataflow, step: Step) -> int:

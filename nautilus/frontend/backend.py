@@ -1,8 +1,10 @@
 """The Dynamo backend: which graphs are compiled, and what the user hears of those that are not."""
 
 import warnings
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,11 +19,14 @@ from nautilus.frontend.entry import recompile_limit_message
 from nautilus.frontend.guards import has_symbolic_negative_zero
 from nautilus.frontend.lift import Lifted
 from nautilus.frontend.nodes import device_of
+from nautilus.frontend.numbers import with_changing_floats_as_inputs
 from nautilus.frontend.replay import replaying
 from nautilus.frontend.shortcut import needs_no_wrapper
 from nautilus.frontend.sources import Callee
 from nautilus.ir.algebra import Program
 from nautilus.options import Options
+
+MOST_REMEMBERED = 8  # programs of one code object
 
 
 class Backend:
@@ -40,6 +45,7 @@ class Backend:
         self.__name__ = "nautilus"
         self._options, self._build, self._callee, self._cuda_graphs = options, build, callee, cuda_graphs
         self._warned_of: set[str] = set()
+        self._programs: dict[tuple[CodeType, Pass], deque[Program]] = defaultdict(lambda: deque(maxlen=MOST_REMEMBERED))
         self._until_next_graph = ExitStack()
 
     def __call__(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
@@ -52,14 +58,17 @@ class Backend:
         device = device_of(module.graph)
         if device.type != ("cpu" if self._options.interpret and device.type != "cuda" else "cuda"):
             return self._in_pytorch(module, device)
-        callee = self._callee or Callee(TracingContext.get().traced_code[0].co_name)
+        code = TracingContext.get().traced_code[0]
+        callee = self._callee or Callee(code.co_name)
         compilation = CompileContext.current_compile_id()
         if compilation and compilation.frame_compile_id == torch._dynamo.config.recompile_limit - 1:
             warnings.warn(f"{callee.name}: {recompile_limit_message()}", stacklevel=1)
         bare: list[Dispatcher] = []
 
         def runner(lifted: Lifted, kind: Pass, graph: fx.GraphModule) -> Dispatcher:
-            dispatcher = Dispatcher(lifted, self._built)
+            earlier = self._programs[code, kind]
+            dispatcher = Dispatcher(with_changing_floats_as_inputs(lifted, earlier), self._built)
+            earlier.append(lifted.program)
             if kind == "inference" and needs_no_wrapper(graph, examples):
                 bare.append(dispatcher)
             return dispatcher

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import sympy
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from nautilus.frontend.lift import Lifted
 from nautilus.ir.algebra import Program
@@ -15,7 +16,22 @@ from nautilus.ir.sizes import Bucket
 
 Function: TypeAlias = Callable[..., Sequence[Any]]
 Reader: TypeAlias = Callable[[Sequence[Any]], int]
+SHORTEST_GROWING = 16
 _precision = torch._C._get_fp32_precision_getter  # unlike the public getters, it serves both ways of setting the flag
+
+
+@dataclass(frozen=True)
+class _Built:
+    """A function for `bucket`, which was first called at `sizes`."""
+
+    function: Function
+    precision: str
+    sizes: Bucket
+    bucket: Bucket
+
+    def serves(self, sizes: Bucket) -> bool:
+        within = (self.sizes.limit(s) <= sizes.limit(s) <= self.bucket.limit(s) for s in sizes.hints)
+        return self.precision == _precision("cuda", "matmul") and all(within)
 
 
 class Dispatcher:
@@ -27,6 +43,7 @@ class Dispatcher:
         self._symbols = symbol_readers(lifted.program)
         self._readers = tuple(self._symbols.values())
         self._functions: dict[Any, Function] = {}
+        self._history: list[_Built] = []
         self._building = threading.Lock()
 
     def __call__(self, args: list[Any]) -> Sequence[Any]:
@@ -46,10 +63,29 @@ class Dispatcher:
     def _built(self, key: Any, args: Sequence[Any]) -> Function:
         with self._building:
             if key not in self._functions:
-                bucket = Bucket({symbol: read(args) for symbol, read in self._symbols.items()})
-                with undisturbed_random_state(self._device):
-                    self._functions[key] = self._build(replace(self._program, bucket=bucket), args)
+                sizes = Bucket({symbol: read(args) for symbol, read in self._symbols.items()})
+                serving = (built.function for built in self._history if built.serves(sizes))
+                self._functions[key] = next(serving, None) or self._new(sizes, args)
             return self._functions[key]
+
+    def _new(self, sizes: Bucket, args: Sequence[Any]) -> Function:
+        bucket = _with_room_to_grow(sizes, self._history[-1].bucket) if self._history else sizes
+        # AOTAutograd watches each operator of a first call from Python, which would slow tuning several times over.
+        with undisturbed_random_state(self._device), _disable_current_modes():
+            function = self._build(replace(self._program, bucket=bucket), args)
+        self._history.append(_Built(function, _precision("cuda", "matmul"), sizes, bucket))
+        return function
+
+
+def _with_room_to_grow(sizes: Bucket, last: Bucket) -> Bucket:
+    """A length that has just crept out of its bucket, as a cache's does, will go on. It gets the next two in one."""
+    crept = [size for symbol, size in sizes.hints.items() if size == last.limit(symbol) + 1 > SHORTEST_GROWING]
+
+    def hint(symbol: sympy.Symbol, size: int) -> int:
+        near = (2 * other - 1 for other in crept if abs(size - other) <= 1 and size != last.hints[symbol])
+        return next(near, size)
+
+    return Bucket({symbol: hint(symbol, size) for symbol, size in sizes.hints.items()})
 
 
 def _taken(args: list[Any]) -> tuple[Any, ...]:

@@ -11,6 +11,7 @@ from torch._dynamo import exc
 
 from nautilus.errors import InternalError, NautilusError
 
+LONGEST_SUMMARY = 400
 _entries = count()
 
 
@@ -37,8 +38,12 @@ def through_dynamo(
         except exc.TorchDynamoException as error:
             failure = error
         # If the call itself is at fault, eager raises what the user would have seen without us.
-        result = function(*args, **kwargs)
-        summary = str(failure).strip().partition("\n")[0]
+        summary = " ".join(str(failure).split("\n  Hint:")[0].strip().split("\n\n")[0].split())[:LONGEST_SUMMARY]
+        try:
+            result = function(*args, **kwargs)
+        except Exception as error:
+            error.add_note(f"Nautilus ran the call in PyTorch because it could not be captured: {summary}")
+            raise
         if strict or not falls_back:
             kind = NautilusError if isinstance(failure, exc.TorchDynamoException) else InternalError
             raise kind(f"the call cannot be captured{' as one graph' if strict else ''}: {summary}") from failure

@@ -1,6 +1,7 @@
 """Running functions through the front end alone, with the algebra's evaluator in place of the other stages."""
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map
 
 from nautilus.frontend.backend import Backend
@@ -25,7 +26,8 @@ class Evaluated:
     def _build(self, program, options, args):
         check(program)
         self.programs.append(program)
-        return self.runnable(program)
+        # AOTAutograd would watch each of the evaluator's operators in the first call, which is slow.
+        return _disable_current_modes()(self.runnable(program))
 
     def runnable(self, program):
         return lambda *args: evaluate(program, args, wide=False)

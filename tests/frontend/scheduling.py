@@ -1,29 +1,65 @@
-"""Running functions as the cost model schedules them, on the tile evaluator in place of a GPU."""
+"""Running functions as the cost model schedules them, on an evaluator in place of a GPU."""
 
 import math
+from dataclasses import replace
 
 from nautilus import pipeline
 from nautilus.ir import tile_evaluate
+from nautilus.ir.evaluate import Memory, evaluate
 from nautilus.ir.link import link
-from nautilus.ir.space import Decision, Setting
+from nautilus.ir.sizes import power_of_two_above
+from nautilus.ir.space import Decision, Setting, Site
 from nautilus.schedules.targets import DEFAULT
 from tests.frontend.lifting import Evaluated
 from tests.schedules.running import spaces_of
 
+LARGEST_TILE = 1 << 22
+
 
 class Scheduled(Evaluated):
+    """The tile programs of the best plans and families."""
+
     def runnable(self, program):
         pieces = pipeline.search(program, Setting(DEFAULT, "triton"))
         plans = {space: space.plans[0] for space in spaces_of(pieces)}
-        decisions = {space: Decision(plan, tuple(map(_coarsest, plan.stages))) for space, plan in plans.items()}
+        decisions = {space: Decision(plan, tuple(map(_coarsened, plan.stages))) for space, plan in plans.items()}
         schedule = link(program, pieces, decisions)
         return lambda *args: tile_evaluate.run(schedule, args)
 
 
-def _coarsest(stage):
-    """The member of the best family with the largest tiles, since the evaluator takes its time over each tile."""
-    family = [choice for choice in stage.choices if choice.family == stage.choices[0].family]
-    return max(
-        family,
-        key=lambda c: math.prod(n for knob, n in c.knobs.items() if knob[1:].isdigit()) / c.knobs.get("split", 1),
-    )
+class Staged(Evaluated):
+    """The stages of the best plans, with their cuts and rewrites, on the algebra's evaluator. It is much quicker."""
+
+    def runnable(self, program):
+        pieces = pipeline.search(program, Setting(DEFAULT, "triton"))
+        return lambda *args: _run_pieces(program, pieces, args)
+
+
+def _run_pieces(program, pieces, args):
+    memory = Memory(program.inputs, args)
+    for piece in pieces:
+        if isinstance(piece, Site):
+            region = piece.space.program
+            values = dict(zip(region.inputs, map(memory.value, piece.program.inputs), strict=True))
+            for stage in (stage.program for stage in piece.space.plans[0].stages):
+                results = evaluate(stage, [values[value] for value in stage.inputs], wide=False)
+                values.update(zip(stage.outputs, results, strict=True))
+            for ours, formal in zip(piece.program.outputs, region.outputs, strict=True):
+                memory.values[ours.name] = values[formal]
+        else:
+            memory.run(piece)
+    return tuple(map(memory.value, program.outputs))
+
+
+def _coarsened(stage):
+    """The best family, with tiles far larger than a GPU could hold, since the evaluator takes its time over each."""
+    choice = stage.choices[0]
+    kernels = stage.lower(choice).kernels
+    tiles = dict(kernels[0].tiles) if kernels else {}
+    knobs = {**choice.knobs, **({"split": 2} if "split" in choice.knobs else {})}
+    for axis in sorted(tiles, key=lambda axis: axis.name):
+        room = LARGEST_TILE * tiles[axis] // math.prod(tiles.values())
+        if axis.name in knobs:
+            whole = power_of_two_above(stage.program.bucket.largest(axis.size))
+            knobs[axis.name] = tiles[axis] = max(tiles[axis], min(whole // 2, room))  # two tiles, if there is room
+    return replace(choice, knobs=knobs)

@@ -1,14 +1,20 @@
 """Sizes and numbers that change from call to call."""
 
 import threading
+from unittest.mock import Mock
 
 import pytest
 import sympy
 import torch
 import torch.nn.functional as F
 
+import nautilus
+from nautilus import pipeline
 from nautilus.ir.expr import Tensor
+from nautilus.ir.space import Setting
+from nautilus.schedules.targets import DEFAULT
 from tests.frontend.lifting import Evaluated, assert_lifts
+from tests.frontend.scheduling import Scheduled
 
 
 def causal(q, k):
@@ -41,10 +47,40 @@ def test_one_program_serves_other_sizes(name):
 
 def test_each_bucket_is_built_once():
     lifted = Evaluated(lambda x: x.sum(), dynamic=True)
-    for length in (5, 8, 7, 9, 16, 6, 17):
+    for length in (5, 8, 7, 9, 16, 6, 20):
         assert lifted(torch.ones(length)) == length
-    assert [list(program.bucket.hints.values()) for program in lifted.programs] == [[5], [9], [17]]
+    assert [list(program.bucket.hints.values()) for program in lifted.programs] == [[5], [9], [20]]
     assert all(symbol.is_positive and symbol.is_integer for symbol in lifted.programs[0].bucket.hints)
+
+
+def test_lengths_that_grow_together_by_one_are_built_for_every_other_bucket():
+    lifted = Evaluated(lambda cache, mask: cache.sum() + mask.sum(), dynamic=True)
+    for length in range(10, 300):
+        assert lifted(torch.ones(length), torch.ones(length + 1)) == 2 * length + 1
+    assert [set(map(p.bucket.limit, p.bucket.hints)) for p in lifted.programs] == [{16}, {64}, {256}, {1024}]
+
+
+def test_two_hundred_lengths_cause_at_most_three_searches(monkeypatch):
+    def schedules(program, options, args):
+        (site,) = pipeline.search(program, Setting(DEFAULT, "triton"))
+        built.append([stage.program for stage in site.space.plans[0].stages])
+        return lambda *args: [args[-1]]
+
+    built, explore = [], Mock(wraps=pipeline.explore)
+    monkeypatch.setattr(pipeline, "explore", explore)
+    monkeypatch.setattr(pipeline, "compile_program", schedules)
+    attend = nautilus.compile(lambda x: SHAPED["sdpa"](x), interpret=True, strict=True)
+    for length in range(100, 4100, 20):
+        attend(torch.empty(1, 8, length, 64, dtype=torch.bfloat16))
+    assert explore.call_count == 2 and len(built) == 7
+    assert all(len(stages) == 1 for stages in built)
+
+
+def test_kernels_from_a_search_at_another_length_are_right():
+    scheduled = Scheduled(lambda x: causal(x, x))
+    for length in (20, 30, 150):
+        x = torch.randn(1, length, 16)
+        torch.testing.assert_close(scheduled(x), causal(x, x), rtol=1e-4, atol=1e-4)
 
 
 def test_an_integer_argument_may_be_negative():
@@ -61,6 +97,18 @@ def test_a_changing_float_is_an_argument():
         assert lifted(torch.ones(3), factor).tolist() == [factor / 2] * 3
     assert len(lifted.programs) == 2 and not lifted.calls
     assert [x.name for x in lifted.programs[1].inputs if isinstance(x, Tensor) and x.on_host] == ["factor"]
+
+
+def test_a_float_that_dynamo_takes_as_a_constant_is_searched_for_once(monkeypatch):
+    def function(x, limit):
+        return F.leaky_relu(x.clamp(max=limit), 0.25)
+
+    explore = Mock(wraps=pipeline.explore)
+    monkeypatch.setattr(pipeline, "explore", explore)
+    compiled, x = nautilus.compile(function, interpret=True, strict=True), torch.linspace(-2, 2, 9)
+    for limit in (0.5, 1.5, 0.25, -0.75, 0.5, 1.5):
+        assert torch.equal(compiled(x, limit), function(x, limit))
+    assert explore.call_count == 2  # with the first value as a constant, and for all others
 
 
 @pytest.mark.parametrize("numbers", [(2, 2.0, 0.0, -0.0), (0.0, -0.0, 0.0), (-0.0, 0.0)])

@@ -7,7 +7,7 @@ from nautilus.frontend import trace
 from nautilus.ir.algebra import Definition, Program, Update
 from nautilus.schedules.regions import partition, region_key
 from tests.frontend.lifting import assert_lifts
-from tests.frontend.scheduling import Scheduled
+from tests.frontend.scheduling import Scheduled, Staged
 
 pytest.importorskip("transformers")
 
@@ -62,6 +62,23 @@ def test_a_shared_norm_is_stored_only_for_heavy_products(rows, outputs):
     assert [len(region.outputs) for region in found] == outputs
 
 
+def test_what_is_larger_than_its_sources_is_computed_again_by_each_user():
+    def nearest_both_ways(x, y):
+        distances = (x[:, None] - y).square().sum(-1)
+        return distances.amin(0), distances.amin(1)
+
+    found = regions(nearest_both_ways, meta(9000, 3), meta(8000, 3))
+    assert [output.shape for region in found for output in region.outputs] == [(8000,), (9000,)]
+
+
+def test_keys_are_rotated_before_they_are_repeated():
+    def grouped(q, k, angle):
+        return torch.nn.functional.scaled_dot_product_attention(q, k * angle.cos(), k, enable_gqa=True)
+
+    found = regions(grouped, meta(1, 8, 512, 64), meta(1, 2, 512, 64), meta(512, 64))
+    assert [region.outputs[0].shape[1] for region in found] == [2, 8]
+
+
 def swap(x, y, z):
     kept = x.clone()
     x.copy_(y)
@@ -89,12 +106,12 @@ def test_steps_that_share_a_kernel_see_the_values_that_eager_sees(function):
     assert_lifts(function, *(torch.randn(40, 40) for _ in range(3)), runner=Scheduled)
 
 
-@pytest.mark.parametrize("name", ["decode_b1", "decode_b8"])
-def test_the_schedule_of_a_decode_step_is_right(name):
+@pytest.mark.parametrize(("name", "runner"), [("decode_b1", Scheduled), ("decode_b8", Staged)])
+def test_the_schedule_of_a_decode_step_is_right(name, runner):
     sizes = {"hidden_size": 128, "intermediate_size": 640, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"head_dim": 32, "vocab_size": 50, "num_hidden_layers": 2, "cache_length": 1030}
     ours, theirs = (CASES[name]("cpu", torch.float32, **sizes) for _ in range(2))
-    scheduled = Scheduled(ours.step)
+    scheduled = runner(ours.step)
     for _ in range(2):  # the second step reads what the first has cached
         torch.testing.assert_close(scheduled(*ours.args), theirs.step(*theirs.args), rtol=1e-4, atol=1e-5)
     assert len(scheduled.programs) == 1
