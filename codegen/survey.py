@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from nautilus.ir.expr import Axis, Expr, Fetch, Map, is_map, walk
+from nautilus.ir.ops import OPERATORS
 from nautilus.ir.tile import Assign, Dot, Enter, Kernel, Loop, Statement, Store, When, expressions, statements
 
 
@@ -21,10 +22,10 @@ class Survey:
         # The row and column axes of each dot's result.
         sides = map(self.sides, reversed(self.dots))
         self.products: dict[frozenset[Axis], tuple[Axis, ...]] = {frozenset(pair): pair for pair in sides}
-        # Divisions whose result is made a whole number, which an error in the last place would change by one.
+        # Divisions whose result is compared or made a whole number, where an error in the last place would show.
         assigned: dict[Expr, Expr] = {s.var: s.value for s in every if isinstance(s, Assign)}
-        rounded = (assigned.get(node.args[0], node.args[0]) for node in nodes if _rounds(node))
-        self.rounded_quotients = {value for value in rounded if is_map(value, "div")}
+        deciding = _elementwise_sources([arg for node in nodes if _decides(node) for arg in node.args], assigned)
+        self.rounded_quotients = {value for value in deciding if is_map(value, "div")}
         self.streamed = self._streamed(fetches)
 
     def sides(self, dot: Dot) -> tuple[Axis, Axis]:
@@ -39,9 +40,21 @@ class Survey:
         return {fetch for fetch in fetches if fetch.offset.free >= axes and fetch.tensor not in repeated}
 
 
-def _rounds(node: Expr) -> bool:
-    to_integer = isinstance(node, Map) and node.op == "cast" and not node.dtype.is_floating_point
-    return (to_integer and node.dtype != torch.bool) or is_map(node, "floor", "ceil", "trunc", "round")
+def _decides(node: Expr) -> bool:
+    to_integer = is_map(node, "cast") and not node.dtype.is_floating_point
+    whole = is_map(node, "floor", "ceil", "trunc", "round", "floordiv", "mod", "fmod")
+    return to_integer or whole or is_map(node, "eq", "ne", "lt", "le")
+
+
+def _elementwise_sources(pending: list[Expr], assigned: Mapping[Expr, Expr]) -> set[Expr]:
+    """What these are made of by operators that a GPU rounds as eager does."""
+    found: set[Expr] = set()
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            exact = isinstance(node, Map) and (node.op == "div" or not OPERATORS[node.op].special)
+            pending += node.args if exact else [assigned.get(node, node)]
+    return found
 
 
 def _passes(body: tuple[Statement, ...], outer: Mapping[Axis, Expr]) -> Iterator[tuple[object, ...]]:

@@ -18,6 +18,7 @@ from nautilus.options import Options
 from nautilus.report import Compiled, Report, fallbacks_of
 from nautilus.rewrites import variants
 from nautilus.schedules import targets
+from nautilus.schedules.crossing import crossed
 from nautilus.schedules.regions import partition, region_key
 from nautilus.schedules.resizing import space_at_any_size
 from nautilus.schedules.search import explore
@@ -47,7 +48,7 @@ def search(program: Program, setting: Setting) -> list[Piece]:
 
     spaces: dict[str, Space] = {}
     pieces: list[Piece] = []
-    for part in partition(program):
+    for part in crossed(partition(program), program):
         if not isinstance(part, Program):
             pieces.append(part)
             continue

@@ -24,12 +24,17 @@ class Layout:
     """The roles of a nest's axes, the row axis first. Reductions of a size in `looped` are loops; others are whole.
 
     If `swapped`, the row axis is the tensor cores' narrow side. If `lagging`, references may lag behind their maxima.
+    An axis of the nest whose role is LOOP is the loop of the reductions across it, and its stores ride along.
     """
 
     roles: Mapping[Axis, Role]
     looped: frozenset[Size]
     swapped: bool = False
     lagging: bool = False
+
+    @property
+    def riding(self) -> Axis | None:
+        return next((axis for axis, role in self.roles.items() if role == Role.LOOP), None)
 
 
 @dataclass
@@ -65,17 +70,22 @@ class _Builder:
         self.loaded.update(*map(_fetches, roots))
         pass_of: dict[Reduce, _Pass] = {}
         for member in self._looped(roots):
-            needed = [pass_of[other] for other in self._looped([member.body])]
+            needs = self._looped([member.body])
+            needed = [pass_of[other] for other in needs]
             within = self._loops_around(member)
             alike = [p for p in passes if p.axis.size == member.axis.size and p.within == within]
             phase = max((p.phase for p in needed), default=0)
             home = next((p for p in alike if p.phase == phase), None)
             latest = [p for p in needed if p.phase == phase]
-            if latest and not (home and all(p is home for p in latest) and fuse([*home.members, member], home.axis)):
+            # No repair sees a result that runs along the axis of a whole reduction in the body.
+            unseen = any(pass_of[other].phase == phase for other in set(needs).difference(walk(member.body)))
+            at_home = not unseen and all(p is home for p in latest)
+            if latest and not (home and at_home and fuse([*home.members, member], home.axis)):
                 phase += 1
                 home = next((p for p in alike if p.phase == phase), None)
             if home is None:
-                home = _Pass(self._new_axis("j", member.axis.size, Role.LOOP), within, phase)
+                axis = None if passes or self.folds else self.layout.riding
+                home = _Pass(axis or self._new_axis("j", member.axis.size, Role.LOOP), within, phase)
                 passes.append(home)
             home.members.append(member)
             pass_of[member] = home
@@ -92,6 +102,8 @@ class _Builder:
         return frozenset(axis for axis in node.free if self.roles[axis] in (Role.LOOP, Role.SWEEP))
 
     def _is_loop(self, node: Reduce) -> bool:
+        if riding := self.layout.riding:
+            return node.axis.size == riding.size and riding not in node.free
         inner_twin = any(axis.size == node.axis.size for axis in self._loops_around(node))
         narrow = self.bucket.largest(node.axis.size) <= WIDEST_OPERAND
         return node.axis.size in self.layout.looped and not (inner_twin and narrow)
@@ -129,7 +141,7 @@ class _Builder:
         alike = [a for a, role in self.roles.items() if role == Role.WHOLE and a.size == size and a not in node.free]
         bodies = {axis: _fetches(substitute(node.body, {node.axis: axis + start})) for axis in alike}
         shared = {axis: sum(axis in fetch.free for fetch in bodies[axis] & self.loaded) for axis in alike}
-        fitting = (axis for axis in alike if shared[axis] or axis not in self.layout.roles)
+        fitting = (axis for axis in alike if shared[axis] or axis not in self.layout.roles or self.layout.riding)
         return max(fitting, key=shared.__getitem__, default=None) or self._new_axis("k", size, Role.WHOLE)
 
     def _reduction(self, node: Expr) -> Expr | None:
@@ -186,9 +198,13 @@ def _padded(tile: Expr, axis: Axis, neutral: bool | int | float) -> Expr:
 
 
 def _pieces(node: Reduce) -> list[Size]:
-    """A product over 80 or 576 is two products over powers of two, with less padding than one."""
+    """A product over 80 or 576 is two products over powers of two, with less padding than one.
+
+    Not so if its terms are reduced from others: summed again in another layout, a score could pass its own maximum.
+    """
     size = node.axis.size
-    if isinstance(size, int) and is_contraction(node):
+    nested = any(isinstance(inner, Reduce) and node.axis in inner.free for inner in walk(node.body))
+    if isinstance(size, int) and is_contraction(node) and not nested:
         half = power_of_two_above(size) // 2
         if half >= 32 and size - half <= half // 2:
             return [half, size - half]

@@ -36,18 +36,18 @@ def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting
     def again(node: Expr) -> float:
         return _volume((axis for axis in points if axis not in node.free), bucket)
 
-    work = traffic = 0.0
+    products = arithmetic = traffic = 0.0
     for node in nest.reductions:
         terms = _volume((*node.free, node.axis), bucket) * again(node)
         if _on_tensor_cores(node, points):
-            work += 2 * terms / target.matrix_flops_per_us
+            products += 2 * terms / target.matrix_flops_per_us
         else:
-            work += terms / (LANES * target.processors * target.cycles_per_us)
+            arithmetic += terms / (LANES * target.processors * target.cycles_per_us)
     accesses = [*((f.tensor, f.offset) for f in nest.fetches), *((s.tensor, s.offset) for s in nest.stores)]
     for tensor, offset in accesses:
         width = SECTOR if contiguous_axis(offset) in points else tensor.dtype.itemsize
         traffic = max(traffic, _volume(offset.free, bucket) * again(offset) * width)
-    return EARLY_LAUNCH_US + share * max(work, traffic / target.cache_bytes_per_us)
+    return EARLY_LAUNCH_US + share * max(products, arithmetic, traffic / target.cache_bytes_per_us)
 
 
 def may_skip(nest: Nest) -> bool:

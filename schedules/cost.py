@@ -28,7 +28,7 @@ LANES, SPECIAL_LANES, PROCESSOR_BYTES = 128, 16, 64  # in one processor, each cy
 SMALL_TABLE = 4096  # bytes that stay in a processor's own cache
 SECTOR = 32  # the fewest bytes that a read moves
 MOST_REGISTERS, MOST_THREADS = 255, 2048
-MOST_MEMBERS, CHOICES_KEPT, SLOWEST_KEPT = 12000, 500, 2.5
+MOST_MEMBERS, MOST_VARIED, REFINEMENTS, CHOICES_KEPT, SLOWEST_KEPT = 6000, 60, 2, 400, 2.5
 Array = Any
 
 
@@ -51,6 +51,7 @@ def _times(factors: Iterable[Array]) -> Array:
 
 class Model:
     launch_us = LAUNCH_US
+    idle_depth = 8  # each product costs as much as if it were this much deeper
 
     def __init__(self, family: Family, knobs: Mapping[str, Array], target: Target) -> None:
         self.family, self.graph, self.knobs, self.target = family, family.graph, knobs, target
@@ -136,6 +137,8 @@ class Model:
         for fetch in self.staged:
             copies = self.knobs["stages"] if self.loops(fetch.free) else 1
             total = total + self.elements(fetch) * fetch.dtype.itemsize * copies
+        for fetch in (fetch for fetch in self.fetches if self.loops(fetch.free) and not self.family.dots):
+            total = total + self.elements(fetch) * fetch.dtype.itemsize * (self.knobs["stages"] - 1)
         for side, dot in self.operands.items():
             split_products = dot.products == "tf32x3"
             if (side is dot.args[1] and not isinstance(side, Fetch)) or split_products:
@@ -158,7 +161,7 @@ class Model:
             )
             share = self.matrix_share(rows, columns)
             depth = self.tiles[dot.axis]
-            flops = 2 * rows * columns * (depth + 8) * self.repeats(*dot.args[:2])
+            flops = 2 * rows * columns * (depth + self.idle_depth) * self.repeats(*dot.args[:2])
             # Where nothing but products fills a step, two stages leave the tensor cores waiting for a tile.
             if all(isinstance(side, Fetch) and dot.axis in self.family.nesting for side in dot.args[:2]):
                 share = share / (1 + 0.25 / (self.knobs["stages"] - 1) ** 2)
@@ -206,7 +209,9 @@ class Model:
         total = self.start_us()
         for axis in self.family.nesting:
             loads = [fetch for fetch in self.fetches if axis in fetch.free]
-            ahead = self.knobs["stages"] - 0.5 if any(fetch in self.staged for fetch in loads) else 1
+            ahead = (
+                np.maximum(self.knobs["stages"] - 0.5, 1) if self.staged.intersection(loads) or not self.staged else 1
+            )
             total = total + self.repeats(axis) * (MEMORY_LATENCY_US / ahead if loads else BARRIER_US)
         lanewise = {self.graph.steps[state.var] for state in self.family.lanewise}
         for node in self.graph.nodes:
@@ -228,7 +233,7 @@ class Model:
             if self.family.uneven:  # in order of length, neighbouring blocks no longer read the same
                 passes += self.knobs["longest_first"] * (once > self.target.cache_bytes) * 8
             missed = np.clip(live / self.target.cache_bytes - 0.5, 0, 1) * (passes - 1)
-            device = device + np.minimum(own * self.blocks, once * (1 + missed))
+            device = device + np.minimum(own * self.blocks, once * (1 + missed + 0.04 * (passes - 1)))
         rate = min(self.target.cache_bytes_per_us / self.target.processors, PROCESSOR_BYTES * self.target.cycles_per_us)
         return device / self.target.bytes_per_us, moved / rate
 
@@ -271,19 +276,36 @@ def _is_map(node: Expr) -> bool:
     return isinstance(node, Map)
 
 
-def _sample(count: int) -> Array:
-    return np.sort(np.random.default_rng(0).choice(count, MOST_MEMBERS, replace=False))
+def _varied(members: Array, shape: list[int]) -> Array:
+    """Every member that differs from one of `members` in at most one knob."""
+    places, strides = np.unravel_index(members, shape), np.cumprod([1, *shape[:0:-1]])[::-1]
+    changes = zip(places, strides, shape, strict=True)
+    return np.concatenate([(members + (np.arange(n)[:, None] - at) * step).ravel() for at, step, n in changes])
 
 
 def choices(family: Family, target: Target, model: Callable[..., Model] = Model) -> list[Choice]:
-    """The members of the family that fit and are not hopeless, the fastest first."""
+    """The members of the family that fit and are not hopeless, the fastest first.
+
+    A large family is sampled, and then searched around its best members.
+    """
     ranges = family.knobs(target)
     shape = [len(values) for values in ranges.values()]
-    members = np.arange(count) if (count := math.prod(shape)) <= MOST_MEMBERS else _sample(count)
-    places = np.unravel_index(members, shape)
-    table = np.stack([np.array(values, float)[at] for values, at in zip(ranges.values(), places, strict=True)], 1)
-    times = np.broadcast_to(model(family, dict(zip(ranges, table.T, strict=True)), target).total_us(), len(table))
-    best = np.argsort(times, kind="stable")[:CHOICES_KEPT]
-    kept = best[np.isfinite(times[best]) & (times[best] <= SLOWEST_KEPT * times[best[0]])]
-    rows = zip(table[kept].astype(int).tolist(), times[kept].tolist(), strict=True)
+
+    def table(members: Array) -> Array:
+        places = zip(ranges.values(), np.unravel_index(members, shape), strict=True)
+        return np.stack([np.array(values, float)[at] for values, at in places])
+
+    def ranked(members: Array) -> tuple[Array, Array]:
+        times = np.broadcast_to(
+            model(family, dict(zip(ranges, table(members), strict=True)), target).total_us(), len(members)
+        )
+        best = np.argsort(times, kind="stable")[:CHOICES_KEPT]
+        return members[best], times[best]
+
+    count = math.prod(shape)
+    members, times = ranked(np.sort(np.random.default_rng(0).choice(count, min(count, MOST_MEMBERS), replace=False)))
+    for _ in range(REFINEMENTS if count > MOST_MEMBERS else 0):
+        members, times = ranked(np.union1d(members, _varied(members[:MOST_VARIED], shape)))
+    kept = np.isfinite(times) & (times <= SLOWEST_KEPT * times[0])
+    rows = zip(table(members[kept]).T.astype(int).tolist(), times[kept].tolist(), strict=True)
     return [Choice(family.name, dict(zip(ranges, row, strict=True)), time) for row, time in rows]

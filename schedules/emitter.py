@@ -22,6 +22,7 @@ from nautilus.ir.tile import (
     Var,
     When,
     expressions,
+    rebuilt,
     statements,
 )
 
@@ -47,6 +48,10 @@ class Emitter:
 
     def bind(self, facts: Mapping[Expr, Expr]) -> None:
         self.scopes[-1].facts.update(facts)
+
+    def rebind(self, facts: Mapping[Expr, Expr]) -> None:
+        self.bind(facts)
+        self.scopes[-1].seen.update(facts)
 
     def variable(self, hint: str, dtype: torch.dtype, axes: frozenset[Axis] = frozenset()) -> Var:
         name, number = hint, 1
@@ -204,7 +209,7 @@ def _inlined(body: tuple[Statement, ...], single: set[Var]) -> tuple[Statement, 
         if isinstance(statement, Loop | When):
             statement = replace(statement, body=_inlined(statement.body, single))
         elif isinstance(statement, Assign | Store):
-            statement = replace(statement, value=_rebuilt(statement.value, take))
+            statement = replace(statement, value=rebuilt(statement.value, take))
         if isinstance(statement, Assign) and statement.var in single:
             value = statement.value
             short = sum(bool(node.args) for node in walk(value)) < LONGEST_LINE
@@ -216,14 +221,6 @@ def _inlined(body: tuple[Statement, ...], single: set[Var]) -> tuple[Statement, 
             movable.clear()
         result.append(statement)
     return tuple(statement for statement in result if statement is not None)
-
-
-def _rebuilt(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
-    """A substitution that simplifies nothing, so that every operand keeps its span."""
-    if found := change(expr):
-        return found
-    args = tuple(_rebuilt(arg, change) for arg in expr.args)
-    return Map(expr.op, args, expr.dtype) if isinstance(expr, Map) else expr.with_args(args)
 
 
 def contracted(node: Expr) -> Expr:

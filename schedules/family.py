@@ -15,7 +15,7 @@ from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.sizes import Bucket, power_of_two_above
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Collapse, Dot, Inside, Var
-from nautilus.schedules.masks import Visibility, visibility
+from nautilus.schedules.masks import EVERYWHERE, Visibility, visibility
 from nautilus.schedules.nest import Nest
 
 SPLIT = "split"  # the knob that counts the parts of a split reduction, and the axis that numbers them
@@ -52,7 +52,8 @@ class Family:
 
     @cached_property
     def visibility(self) -> dict[Fold, Visibility]:
-        return {fold: visibility(self.graph, fold) for fold in self.graph.live_folds}
+        everything = Visibility(EVERYWHERE, EVERYWHERE, {}, TRUE)
+        return {f: everything if self.graph.riders(f) else visibility(self.graph, f) for f in self.graph.live_folds}
 
     def visible_share(self, fold: Fold) -> float:
         """About how much of a fold's axis its bounds leave."""
@@ -97,7 +98,7 @@ class Family:
     def lanewise(self) -> set[State]:
         """States that each lane keeps for itself, so that lanes are joined once after the loop and not at each step."""
         found = set()
-        for fold in self.graph.live_folds:
+        for fold in (fold for fold in self.graph.live_folds if not self.graph.riders(fold)):
             for state in fold.states:
                 others = (part for s in fold.states if s is not state for part in (s.term, s.carried))
                 step = self.graph.steps[state.var]
@@ -114,6 +115,22 @@ class Family:
     def _follows_product(self, step: Expr, fold: Fold) -> bool:
         inner = (n for n in walk(step) if isinstance(n, Dot | Var) and fold.axis in n.free)
         return any(inner) and fold.axis in self.matrix_axes
+
+    @cached_property
+    def waiting(self) -> dict[Fold, list[Fold]]:
+        """For a fold with several inner ones, those in order. All but the last hold products that eager rounds."""
+        found = {}
+        for fold in self.graph.live_folds:
+            nodes = walk(*(self.graph.steps[state.var] for state in fold.states))
+            inner = list(
+                dict.fromkeys(self.graph.fold_of[n] for n in nodes if n in self.graph.fold_of and fold.axis in n.free)
+            )
+            states = [state for other in inner[:-1] for state in other.states]
+            if states and all(
+                s.operands == torch.bfloat16 and isinstance(self.graph.steps[s.var], Dot) for s in states
+            ):
+                found[fold] = inner
+        return found
 
     def knob_of(self, axis: Axis) -> str:
         """Passes over the same data share a tile size."""
@@ -151,7 +168,9 @@ class Family:
         found = {self.knob_of(a): self._tile_sizes(a) for a in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP)}
         in_loops = any(axis in self.nesting for dot in self.dots for axis in (*dot.free, dot.axis))
         found["warps"] = [2, 4, 8] if self.dots else [1, 2, 4, 8, 16, 32]
-        found["stages"] = [2, 3, 4, 6] if in_loops else [1]
+        found["stages"] = (
+            [2, 3, 4, 6] if in_loops else [1, 2, 3] if any(map(self.graph.riders, self.graph.live_folds)) else [1]
+        )
         if self.dots and target.has_tma:
             found["tma"] = [0, 1]
         if not self.dots:
@@ -181,7 +200,9 @@ class Family:
         elif self.dots:
             least = most = min(64, self.covering_tile(axis))
         most = min(most, self.covering_tile(axis))
-        if self.graph.roles[axis] != Role.TILED:
+        if axis in self.nest.axes and self.graph.roles[axis] == Role.LOOP:
+            least = 1
+        elif self.graph.roles[axis] != Role.TILED:
             least = max(least, min(32, most // 2))
         return [1 << n for n in range(most.bit_length()) if 1 << n >= least]
 

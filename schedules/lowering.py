@@ -55,11 +55,14 @@ class _Lowering:
     def _finished(self, node: Expr) -> Expr:
         return Across(node.op, node) if isinstance(node, Collapse) and node.axis in self.spread else contracted(node)
 
-    def _own_share(self, axis: Axis, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
-        """This block's stretch of a loop, where a split or a team shares it."""
-        part = self.member if axis in self.family.shared_axes else None
+    def _part_of(self, axis: Axis) -> Axis | None:
+        """The axis that numbers the blocks among which a split or a team shares this one."""
         if self.family.split and axis is self.family.split.axis:
-            part = next(a for a in self.graph.roles if a.name == SPLIT)
+            return next(a for a in self.graph.roles if a.name == SPLIT)
+        return self.member if axis in self.family.shared_axes else None
+
+    def _own_share(self, axis: Axis, start: Expr, stop: Expr) -> tuple[Expr, Expr]:
+        part = self._part_of(axis)
         if part is None:
             return start, stop
         share = ceil_div(ceil_div(axis.size, self.tiles[axis]), part.size) * self.tiles[axis]
@@ -77,7 +80,7 @@ class _Lowering:
             self.out.emit(
                 Enter(axis, self.member * self.tiles[axis] if self.member and axis in self.spread else const(0))
             )
-        stores = list(self.graph.stores)
+        stores = [s for s in self.graph.stores if not any(s in self.graph.riders(f) for f in self.graph.live_folds)]
         for axis in self.graph.axes(Role.SWEEP):
             with self.out.nested() as body:
                 self.out.changes_here(axis)
@@ -94,7 +97,7 @@ class _Lowering:
         ready = []
         for store in stores:  # an update in place reads everything before it writes anything
             offset, value, mask = map(self.value, (store.offset, store.value, store.mask))
-            own = store.offset.free | ({self.member} if store.offset.free & self.family.shared_axes else set())
+            own = store.offset.free | {self._part_of(axis) for axis in store.offset.free}
             for axis, start in self.starts.items():
                 if axis not in own and not store.scatter:
                     mask &= apply("eq", start, 0)
@@ -155,6 +158,11 @@ class _Lowering:
         out = self.out
         out.changes_here(*held.values())
         out.bind({state.old: var for state, var in held.items()})
+        if self.knobs.get("narrow") and fold in self.family.waiting:
+            *early, last = self.family.waiting[fold]
+            rounded = {s.var: self.value(cast(s.var, torch.bfloat16)) for inner in early for s in inner.states}
+            self.value(last.states[0].var)
+            out.rebind({var: cast(narrow, var.dtype) for var, narrow in rounded.items()})
         updates = []
         for state, var in held.items():
             step = self.graph.steps[state.var]
@@ -165,6 +173,7 @@ class _Lowering:
             new = self.value(update)
             out.bind({state.var: new})
             updates.append(Assign(var, new))
+        self._store(self.graph.riders(fold))
         for update in updates:
             out.emit(update)
 

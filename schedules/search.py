@@ -10,9 +10,11 @@ from nautilus.ir.space import Plan, Setting, Space, Variant
 from nautilus.schedules.cuts import Cut, Cuts
 from nautilus.schedules.regions import region_key
 from nautilus.schedules.stage import SLACK, StageSearch
+from nautilus.schedules.twins import are_parted
 
 MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT = 10, 60, 4
 PLAN_SLACK, HANDICAP = 1.3, 2.0
+BULKY = 8  # times the results' elements: storing more than that has to be clearly faster
 
 
 class _Search:
@@ -61,6 +63,9 @@ class _Search:
             best = min(best, estimate)
 
     def consider(self, name: str, variant: Variant, stages: tuple[StageSearch, ...]) -> float:
+        if are_parted(variant.terms, [stage.program for stage in stages]):
+            self.pruned.append(f"plan [{name}] would hold a sum against the maximum of another copy of it")
+            return math.inf
         try:
             found = tuple(stage.stage for stage in stages)
         except Unsupported as reason:
@@ -72,18 +77,23 @@ class _Search:
         backends = {
             stage.search.families[c.family].backend for stage in stages for c in stage.stage.choices[:1] if c.knobs
         }
-        handicaps = is_expansive(plan, self.region) + (self.setting.backend == "cuda" and "cuda" not in backends)
+        handicaps: float = is_expansive(plan, self.region) + (self.setting.backend == "cuda" and "cuda" not in backends)
+        handicaps += 0.5 * (_stored(plan, self.region) > BULKY * _elements(self.region.outputs, self.region) > 0)
         # Of plans that the model can hardly tell apart, the earlier variant and the fewer stages come first.
         self.plans[plan] = plan.estimate_us * HANDICAP**handicaps * (1 + 0.01 * len(self.plans))
         return self.plans[plan]
 
 
-def is_expansive(plan: Plan, region: Program) -> bool:
-    def elements(values: Sequence[object]) -> int:
-        return sum(region.bucket.typical(value.numel) for value in values if isinstance(value, Tensor))
+def _elements(values: Sequence[object], region: Program) -> int:
+    return sum(region.bucket.typical(value.numel) for value in values if isinstance(value, Tensor))
 
-    stored = [tensor for stage in plan.stages[:-1] for tensor in stage.program.outputs]
-    return elements(stored) > elements([*region.inputs, *region.outputs])
+
+def _stored(plan: Plan, region: Program) -> int:
+    return _elements([tensor for stage in plan.stages[:-1] for tensor in stage.program.outputs], region)
+
+
+def is_expansive(plan: Plan, region: Program) -> bool:
+    return _stored(plan, region) > _elements([*region.inputs, *region.outputs], region)
 
 
 def explore(

@@ -20,7 +20,8 @@ GROUP_ROWS = 64
 @dataclass(frozen=True, eq=False)
 class Specialised(CudaFamily):
     """Its knobs: `overlap` runs a sum's products one step late, `turns` has warpgroups take turns on the tensor cores,
-    `lazy` lets a reference lag, `cluster` blocks share their loads, and blocks persist if `run` gives them tiles in runs.
+    `lazy` lets a reference lag, `narrow` rounds a product that waits for another, and `cluster` blocks share their loads.
+    Blocks persist if `run` gives them tiles in runs.
     """
 
     label: ClassVar = "cuda groups"
@@ -59,6 +60,8 @@ class Specialised(CudaFamily):
         found["peel"] = [1]
         if not any(seen.visible.bounded for seen in self.visibility.values()):
             found["cluster"] = [1, 2]
+        if self.waiting:
+            found["narrow"] = [0, 1]
         if self.late_sums:
             found["overlap"] = [1, 0]
         if any(state.slack for fold in self.graph.live_folds for state in fold.states):
@@ -72,7 +75,7 @@ class Specialised(CudaFamily):
 
 
 class SpecialisedModel(Model):
-    launch_us = EARLY_LAUNCH_US
+    launch_us, idle_depth = EARLY_LAUNCH_US, 1
 
     def __init__(self, family: Specialised, knobs: Mapping[str, Array], target: Target) -> None:
         super().__init__(family, {**knobs, "tma": 1}, target)
@@ -95,15 +98,25 @@ class SpecialisedModel(Model):
         held = held + sum(
             self.elements(side) / 2 * self.knobs.get("overlap", 1) for side in self.operands if side not in self.staged
         )
+        early = (s.var for inner in self.family.waiting.values() for fold in inner[:-1] for s in fold.states)
+        held = held - sum(map(self.elements, early)) / 2 * self.knobs.get("narrow", 0)
         own = held / self.threads + 36
         return np.where(self.groups == 2, np.where(own <= 232, 252, 256), own)
 
     def shared_bytes(self) -> Array:
         total: Array = self.threads * 128 * any(s.tensor.dtype.itemsize == 2 for s in self.graph.stores)
+        by_loop: dict[frozenset[Axis], Array] = {}
         for fetch in self.staged:
-            row = self.specialised.row
+            row, loops = self.specialised.row, self.loops(fetch.free)
             real = np.minimum(max(self.size(row.size), 8) / self.tiles[row], 1) if row in fetch.free else 1
-            total = total + self.elements(fetch) * real * 2 * (self.knobs["stages"] if self.loops(fetch.free) else 1)
+            by_loop[loops] = by_loop.get(loops, 0) + self.elements(fetch) * real * 2 * (
+                self.knobs["stages"] if loops else 1
+            )
+        total = total + sum(by_loop.values())
+        for *early, last in self.family.waiting.values():  # inner loops with equal tiles use the same slots
+            for fold in early:
+                own, other = (by_loop.get(self.loops([f.axis]), 0) for f in (fold, last))
+                total = total - own * (own == other)
         return total + 512
 
     def moved_bytes(self, tensor: Tensor, offset: Expr) -> Array:
@@ -115,9 +128,8 @@ class SpecialisedModel(Model):
 
     def hidden_share(self, warps: Array) -> Array:
         turns, overlap = self.knobs["turns"], self.knobs.get("overlap", 0)
-        return np.where(warps >= 8, 0.4 + 0.02 * turns + 0.42 * overlap, 0.5 * overlap) + 0.04 * self.knobs.get(
-            "lazy", 0
-        )
+        together = np.where(self.groups == 2, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
+        return together + 0.04 * self.knobs.get("lazy", 0)
 
     def start_us(self) -> Array:
         """A block that persists has its next tiles loading while it finishes this one."""

@@ -30,8 +30,8 @@ def _partial(state: State, part: Axis) -> tuple[Tensor, Expr]:
 
 
 def partial_graph(graph: Graph, fold: Fold, parts: int) -> Graph:
-    """The graph that stores the states of one of `parts` shares of the fold, and does nothing else."""
-    part, stores = Axis(SPLIT, parts), []
+    """The graph that stores the states of one of `parts` shares of the fold, and besides only its riders."""
+    part, stores = Axis(SPLIT, parts), graph.riders(fold)
     for state in fold.states:
         tensor, offset = _partial(state, part)
         inside = (Inside(axis) for axis in in_order(state.var.axes) if graph.roles[axis] != Role.POINT)
@@ -47,4 +47,5 @@ def merging_nest(nest: Nest, fold: Fold, parts: int) -> Nest:
     for state in fold.states:
         values[state.var] = reduce(state.reducer, part, replaced(state.carried, values))
     merged: Rewriter = Rewriter(lambda node: merged(fold.results[node]) if node in fold.results else values.get(node))
-    return nest.mapped(merged)
+    rest = tuple(store for store in nest.stores if fold.axis not in store.offset.free)
+    return Nest(tuple(axis for axis in nest.axes if axis is not fold.axis), rest).mapped(merged)

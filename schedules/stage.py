@@ -27,6 +27,7 @@ from nautilus.schedules.regions import region_key
 from nautilus.schedules.specialised import Specialised, SpecialisedModel
 from nautilus.schedules.split import merging_nest, partial_graph, splittable
 from nautilus.schedules.warpwise import Warpwise, WarpwiseModel
+from nautilus.schedules.twins import Twin, agree, bodies, twins
 
 SHORTEST_LOOP, LONGEST_WHOLE, LONGEST_WHOLE_PRODUCT = 64, 2**19, 1024
 MOST_FAMILIES, MOST_SIZES_VARIED = 60, 3
@@ -47,6 +48,7 @@ class NestSearch:
         self.nest, self.bucket, self.setting, self.may_split, self.slack = nest, bucket, setting, may_split, slack
         self.families: dict[str, Family] = {}
         self.pruned: list[str] = []
+        self.twins: list[Twin] = []
         self.obstacle: str | None = None  # why the CUDA generator cannot serve a family
         self._merges: dict[object, NestSearch] = {}
         self.least_share = LEAST_VISIBLE if may_skip(nest) else 1.0
@@ -98,7 +100,9 @@ class NestSearch:
         for choice in found:
             leaders.setdefault(choice.family, choice.estimate_us)
         kept = (
-            c for c in found if leaders[c.family] <= self.slack * best and c.estimate_us <= cost.SLOWEST_KEPT * best
+            c
+            for c in found
+            if leaders[c.family] <= self.slack * best and c.estimate_us <= max(cost.SLOWEST_KEPT, self.slack) * best
         )
         return sorted(kept, key=lambda choice: choice.estimate_us)
 
@@ -106,8 +110,11 @@ class NestSearch:
         for layout in self._layouts(tiled):
             for family in self._unsplit(layout):
                 check(family.graph)
+                if not all(agree(twin, family.graph) for twin in self.twins):
+                    continue
                 yield family
-                if self.may_split and not isinstance(family, Warpwise) and (fold := splittable(family)):
+                may_split = self.may_split and not self.twins and not isinstance(family, Warpwise)
+                if may_split and (fold := splittable(family)):
                     graph = partial_graph(family.graph, fold, 1)
                     yield replace(family, graph=graph, split=fold, merge_us=self._merge_us(fold))
 
@@ -119,6 +126,9 @@ class NestSearch:
             return build_graph(self.nest, layout, self.bucket, products)
 
         family = Family(self.nest, graph(layout), self.bucket)
+        if layout.riding:
+            yield from [family] * (not family.dots and len(family.graph.live_folds) == 1)
+            return
         yield family
         if family.dots and self.bucket.typical(next(iter(layout.roles), family.dots[0].axis).size) < target.matrix_rows:
             yield replace(family, graph=graph(replace(layout, swapped=True)))
@@ -131,7 +141,7 @@ class NestSearch:
             self.obstacle = self.obstacle or alone.obstacle(target)
 
     def _merge(self, fold: Fold, parts: int) -> "NestSearch":
-        key = tuple(fold.results), len(fold.states), parts
+        key = tuple(fold.results), len(fold.states), fold.axis in self.nest.axes, parts
         if key not in self._merges:
             nest = merging_nest(self.nest, fold, parts)
             self._merges[key] = NestSearch(nest, self.bucket, self.setting, may_split=False)
@@ -140,7 +150,7 @@ class NestSearch:
     def _merge_us(self, fold: Fold) -> float:
         """A merge is little more than a launch, unless other reductions or many elements are left to it."""
         inside, spanned = set(walk(*fold.results)), frozenset().union(*(result.free for result in fold.results))
-        if inside.issuperset(self.nest.reductions) and spanned.issuperset(self.nest.axes):
+        if inside.issuperset(self.nest.reductions) and spanned.issuperset(set(self.nest.axes) - {fold.axis}):
             return cost.LAUNCH_US + 2 * cost.MEMORY_LATENCY_US
         return min((choice.estimate_us for choice in self._merge(fold, 2).choices), default=math.inf)
 
@@ -148,10 +158,20 @@ class NestSearch:
         reductions = self.nest.reductions
         rows_first = sorted(tiled, key=lambda axis: -sum(axis in node.free for node in reductions))
         points = {axis: Role.POINT for axis in self.nest.axes if axis not in tiled}
+        if len(tiled) == len(self.nest.axes) == 2 and self._is_crossed(*tiled):
+            yield Layout({tiled[0]: Role.LOOP, tiled[1]: Role.WHOLE}, frozenset())
         for looped in self._loop_choices():
             for roles in product(*(self._roles(axis, looped) for axis in rows_first)):
                 if roles.count(Role.SWEEP) <= 1:
                     yield Layout(dict(zip(rows_first, roles, strict=True)) | points, looped)
+
+    def _is_crossed(self, rows: Axis, columns: Axis) -> bool:
+        """Whether some stores reduce along the rows, and the others need none of those reductions."""
+        by_rows = [store for store in self.nest.stores if rows in store.offset.free]
+        across = {node for node in self.nest.reductions if node.axis.size == rows.size and node.free <= {columns}}
+        needed = walk(*(store.value for store in by_rows))
+        fits = self.bucket.largest(columns.size) <= LONGEST_WHOLE and not any(s.scatter for s in self.nest.stores)
+        return bool(by_rows and across and fits) and across.isdisjoint(needed)
 
     def _loop_choices(self) -> Iterator[frozenset[Size]]:
         options: list[list[Size | None]] = []
@@ -193,6 +213,8 @@ class StageSearch:
         self.program, self.setting = program, setting
         nest = nest_of(program)
         self.search = NestSearch(nest, program.bucket, setting, may_split=True, slack=slack)
+        if twins(bodies(program)):  # only these can be stored instead, by a cut
+            self.search.twins = twins(store.value for store in nest.stores)
         self.empty = any(axis.size == 0 for axis in nest.axes)
         self.memory_us = memory_floor_us(program, nest, setting)
         self.library = library_steps(nest) if setting.backend == "auto" and not self.empty else None

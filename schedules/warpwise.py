@@ -48,24 +48,24 @@ class Warpwise(CudaFamily):
             return frozenset(axis for axis, around in self.nesting.items() if not around)
         whole = self.graph.axes(Role.WHOLE)
         longest = max(whole, key=self.covering_tile, default=None)
-        return frozenset(
-            a for a in whole if longest and a.size == longest.size and self.covering_tile(a) >= SHORTEST_SHARED
-        )
+        if longest is None or self.covering_tile(longest) < SHORTEST_SHARED:
+            return frozenset()
+        alike = frozenset(axis for axis in whole if axis.size == longest.size)
+        # Of a tile over two of them, the members would hold only the diagonal.
+        return alike if all(len(node.free & alike) < 2 for node in self.graph.nodes) else frozenset()
 
     def obstacle(self, target: Target) -> str | None:
         if self.teamed and not self.shared_axes:
             return "it has no axis to share"
         if not self.teamed and not self.graph.axes(Role.TILED, Role.WHOLE, Role.LOOP):
             return "it has only scalars"
-        if self.dots and any(isinstance(node, Collapse) and node.axis is self.row for node in self.graph.nodes):
-            return "a reduction runs along the rows of a product"
         return super().obstacle(target)
 
     def team(self, knobs: Mapping[str, Any]) -> Any:
         return knobs["warps"] * knobs["cluster"] if self.teamed else 1
 
     def smallest_matrix(self, axis: Axis) -> int:
-        return 16 if any(axis is dot.axis for dot in self.dots) else 8
+        return 8 if axis is self.row else 16
 
     def tile(self, axis: Axis, knobs: Mapping[str, Any]) -> Any:
         if axis in self.shared_axes and self.graph.roles[axis] == Role.WHOLE:
@@ -112,7 +112,10 @@ class WarpwiseModel(Model):
         """About how many lanes the generator gives to each axis of a tile that no product spans."""
         axes = [axis for axis, role in self.graph.roles.items() if role != Role.POINT]
         if self.family.dots:
-            return {axis: 8 if axis is self.warpwise.row else 4 for axis in axes}
+            return {
+                axis: 8 if axis is not self.warpwise.row and any(axis in d.free for d in self.family.dots) else 4
+                for axis in axes
+            }
         widths: dict[Axis | None, int] = {}
         for tensor, offset in sorted(self.accesses, key=lambda access: self.size(access[0].span)):
             if len(self.span(offset)) > 1 or len(axes) == 1:
@@ -134,9 +137,7 @@ class WarpwiseModel(Model):
         states = [state.var for fold in self.graph.live_folds for state in fold.states]
         sums = set(self.graph.steps.values())
         products = [dot for dot in self.family.dots if dot not in sums]
-        # The tensor cores write 16 rows, even of a tile of 8.
-        short = np.maximum(16 / self.tiles[self.warpwise.row], 1) if self.family.dots else 1
-        held = sum(self.own(node) * (short if len(self.span(node)) > 1 else 1) for node in (*states, *products))
+        held = sum(self.own(node) for node in (*states, *products))
         loaded: dict[frozenset[Axis], Array] = {frozenset(): 0.0}
         for fetch in self.fetches:
             loops = self.loops(fetch.free)
@@ -169,11 +170,9 @@ class WarpwiseModel(Model):
             share = tensor.dtype.itemsize / VECTOR_BYTES if self._is_vector(offset) else 1
             total = total + self.own(offset) * self.repeats(offset) * share * 2
         total = total + sum(self.repeats(axis) * 12 for axis in self.family.nesting)
-        products = sum(
-            np.maximum(self.elements(dot), 2 * self.elements(dot) * (self.tiles[self.warpwise.row] < 16))
-            * self.tiles[dot.axis] * self.repeats(*dot.args[:2]) / 2048
-            for dot in self.family.dots
-        )  # fmt: skip
+        products = (
+            sum(self.elements(d) * self.tiles[d.axis] * self.repeats(*d.args[:2]) for d in self.family.dots) / 2048
+        )
         return cost.softly_larger(
             cost.softly_larger(total + products, special * 8), products * PRODUCT_CYCLES * SCHEDULERS
         )

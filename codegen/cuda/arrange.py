@@ -7,10 +7,21 @@ from dataclasses import replace
 from itertools import count
 from typing import Self
 
-from nautilus.codegen.survey import Survey
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, is_const, is_map, walk
 from nautilus.ir.ops import REDUCERS, identity
-from nautilus.ir.tile import Assign, Collapse, Dot, Kernel, Loop, Statement, Store, Var, expressions, statements
+from nautilus.ir.tile import (
+    Assign,
+    Collapse,
+    Dot,
+    Kernel,
+    Loop,
+    Statement,
+    Store,
+    Var,
+    expressions,
+    rebuilt,
+    statements,
+)
 
 MOST_HELD_EARLY = 512  # elements of a tile that is loaded before a loop, to be used after it
 
@@ -54,8 +65,6 @@ class _Arranger:
         every = list(statements(kernel.body))
         self.readers = Counter(var for s in every for expr in expressions(s) for var in reads(expr))
         self.loaded = {s.var for s in every if isinstance(s, Assign) and isinstance(s.value, Fetch)}
-        dots = Survey(kernel).dots
-        self.rows = tuple(axis for dot in dots[:1] for axis in kernel.span(dot.args[0]) if axis is not dot.axis)
 
     def body(self, body: tuple[Statement, ...], in_loop: bool) -> tuple[Statement, ...]:
         whole = self._lanes_joined_late(self._in_place(body))
@@ -76,22 +85,27 @@ class _Arranger:
 
     def _lanes_joined_late(self, body: list[Statement]) -> list[Statement]:
         """A state that nothing else in its loops reads is joined across lanes once, after them."""
-        for var in [s.var for s in body if isinstance(s, Assign) and isinstance(s.value, Const)]:
+        for start in [s for s in body if isinstance(s, Assign) and isinstance(s.value, Const)]:
+            var, share = start.var, Var(f"{start.var.name}_share", start.var.dtype, start.var.axes)
             loops = {n: s for n, s in enumerate(body) if isinstance(s, Loop) and var in read_by(s)}
             inner = {n: self._in_place(loop.body) for n, loop in loops.items()}
-            users = [s for own in inner.values() for s in own if var in read_by(s)]
-            parts = [self._gathered(s, var) for s in users]
+            parts = {s: self._gathered(s, var) for own in inner.values() for s in own if var in read_by(s)}
             between = body[min(loops, default=0) : max(loops, default=0)]
-            if not users or not all(parts) or any(var in read_by(s) and not isinstance(s, Loop) for s in between):
+            if (
+                not parts
+                or None in parts.values()
+                or any(var in read_by(s) for s in between if not isinstance(s, Loop))
+            ):
                 continue
+            shared: dict[Statement, Statement] = {}
+            for user, part in parts.items():
+                assert isinstance(user, Assign) and part
+                own = {part: Registers(part.op, part.axis, *part.args), var: share}
+                shared[user], total = Assign(share, rebuilt(user.value, own.get)), Lanes(share, part)
             for n, loop in loops.items():
-                for user, part in zip(users, parts, strict=True):
-                    assert isinstance(user, Assign) and isinstance(user.value, Map) and part
-                    args = tuple(Registers(part.op, part.axis, *part.args) if a is part else a for a in user.value.args)
-                    inner[n] = [Assign(var, Map(user.value.op, args, var.dtype)) if s is user else s for s in inner[n]]
-                body[n] = replace(loop, body=tuple(inner[n]))
-            assert parts[0]
-            body.insert(max(loops) + 1, Assign(var, Lanes(var, parts[0])))
+                body[n] = replace(loop, body=tuple(shared.get(s, s) for s in inner[n]))
+            body[body.index(start)] = Assign(share, start.value)
+            body.insert(max(loops) + 1, Assign(var, total))
         return body
 
     def _gathered(self, statement: Statement, var: Var) -> Collapse | None:
@@ -101,8 +115,6 @@ class _Arranger:
         *rest, part = statement.value.args
         if type(part) is not Collapse or var in reads(part) or self.kernel.span(part) != self.kernel.span(var):
             return None
-        if self.rows and self.kernel.span(var) != self.rows:
-            return None  # it may have to change its form
         combine = REDUCERS[part.op].combine
         if statement.value.op == "fma":
             return part if part.op == "sum" and sum(var in reads(a) for a in rest) == rest.count(var) == 1 else None

@@ -13,7 +13,7 @@ from nautilus.codegen.cuda.forms import Forms, Slot
 from nautilus.codegen.cuda.instructions import Product
 from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, GROUP_THREADS, Layout, Ring
 from nautilus.codegen.cuda.registers import RegisterWriter
-from nautilus.codegen.cuda.scalars import Vocabulary
+from nautilus.codegen.cuda.scalars import NARROW, Vocabulary
 from nautilus.codegen.cuda.staging import store_by_copy
 from nautilus.ir.expr import Axis, Expr, is_const, is_map
 from nautilus.ir.tile import Assign, Check, Dot, Enter, Loop, Statement, Store, Var, statements
@@ -43,6 +43,7 @@ class Consumer(RegisterWriter):
         super().__init__(words, forms)
         self.layout, self.threads = layout, GROUP_THREADS * layout.groups
         self.products: dict[Product, None] = {}
+        self.operands = {side for dot in self.survey.dots for side in dot.args[:2]}
         self.flights: list[_Flight] = []
         self.known: set[object] = set()  # the variables declared, tiles taken and operands packed in this scope
         self.turns = bool(self.kernel.knobs.get("turns")) and layout.groups == 2
@@ -74,7 +75,7 @@ class Consumer(RegisterWriter):
             releases = [self.layout.rings[var] for var, user in last_use.items() if any(user is s for s in run)]
             if isinstance(statement, Loop):
                 self._loops([s for s in run if isinstance(s, Loop)], releases, staggers)
-                staggers = staggers and not self._streams(statement)
+                staggers = staggers and not self.layout.streams(statement)
             elif isinstance(statement, Assign) and statement.var in postponed:
                 self._postpone(statement, postponed[statement.var])
                 self._release(releases)
@@ -104,6 +105,8 @@ class Consumer(RegisterWriter):
                     self.declare(var, self.forms.usual(var))
                 self._prepare(var, dot.args[2])
                 self._issue([(var, dot, *self._operands(dot))]).releases += releases
+            elif var.dtype in NARROW and var not in self.operands | self.exact and len(self.kernel.span(var)) == 2:
+                self.hold_packed(var, statement.value, self.forms.usual(var))
             else:
                 self.assign(var, statement.value, is_new)
         elif isinstance(statement, Enter):
@@ -212,19 +215,6 @@ class Consumer(RegisterWriter):
         self.flights.append(flight)
         return flight
 
-    def _streams(self, loop: Loop) -> bool:
-        def streamed(statement: Statement) -> bool:
-            if not isinstance(statement, Assign):
-                return False
-            dot = product_of(statement)
-            return (
-                dot.args[2] is statement.var and dot.args[0] in self.layout.rings
-                if dot
-                else statement.var in self.layout.rings
-            )
-
-        return all(map(streamed, loop.body))
-
     def _late_sums(self, loop: Loop) -> list[Assign]:
         if not self.kernel.knobs.get("overlap") or any(not isinstance(s, Assign | Check) for s in loop.body):
             return []
@@ -257,7 +247,7 @@ class Consumer(RegisterWriter):
                 self._overlapped(loops, releases)
                 return
             (loop,) = loops
-            if self._streams(loop):
+            if self.layout.streams(loop):
                 self._stream(loop, staggers)
             else:
                 with self.braces(self.loop_head(loop)):

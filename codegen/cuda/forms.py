@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple, TypeAlias
 
+from nautilus.codegen.cuda.arrange import Lanes
 from nautilus.codegen.survey import Survey
 from nautilus.errors import Unsupported
 from nautilus.ir.expr import Axis, Expr
@@ -43,7 +44,7 @@ class Spread:
 
     def own(self) -> str:
         """The index of a thread's first element."""
-        return _gathered("int(threadIdx.x)", {n: bit for n, bit in enumerate(self.bits) if bit is not None})
+        return _gathered("threadIdx.x", {n: bit for n, bit in enumerate(self.bits) if bit is not None})
 
     def offset(self, register: str) -> str:
         """How far from that a register's element lies."""
@@ -75,17 +76,25 @@ class Slot(NamedTuple):
 Place: TypeAlias = Mapping[Axis, Slot]  # one of a thread's registers, along each axis
 
 
-class Forms:
-    """The forms in which each variable is needed. Tiles in `elsewhere` are never in registers."""
+def reduced_tile(node: Collapse | Lanes) -> Expr:
+    return node.span if isinstance(node, Lanes) else node.args[0]
 
-    def __init__(self, survey: Survey, elsewhere: Collection[Expr] = ()) -> None:
-        self.kernel, self._elsewhere = survey.kernel, elsewhere
+
+class Forms:
+    """The forms in which each variable is needed. Tiles in `elsewhere` are never in registers.
+
+    A product's result has its rows on lines, or if `swapped` its columns, so that few rows fill the narrow side.
+    """
+
+    def __init__(self, survey: Survey, elsewhere: Collection[Expr] = (), swapped: bool = False) -> None:
+        self.kernel, self._elsewhere, self._swapped = survey.kernel, elsewhere, swapped
         self._sides = {dot: survey.sides(dot) for dot in survey.dots}
         rows = {row for row, _ in self._sides.values()}
         if len(rows) > 1 or any(dot.args[0].dtype.itemsize != 2 for dot in survey.dots):
             raise Unsupported("it needs bfloat16 or float16 products that all have the same rows")
         self.row = next(iter(rows), None)
         self._lines = {frozenset({dot.axis, column}): column for dot, (_, column) in reversed(self._sides.items())}
+        self._lines |= {frozenset(pair): pair[swapped] for pair in self._sides.values()}
         self.needed: dict[Expr, dict[Form, None]] = defaultdict(dict)
         every, count = list(statements(self.kernel.body))[::-1], -1
         while count != (count := sum(map(len, self.needed.values()))):
@@ -105,16 +114,17 @@ class Forms:
     def usual(self, expr: Expr, wanted: Form = ()) -> Form:
         """The form that products give to such a tile. For one that no product spans, a form that includes `wanted`."""
         span = self.kernel.span(expr)
-        if self.row is None or len(span) < 2 or (self.row in span and len(span) == 2):
-            return tuple((axis, axis is self.row) for axis in span)
+        if self.row is None or len(span) < 2:
+            return tuple((axis, axis is self.row and not self._swapped) for axis in span)
         if len(span) > 2:
             raise Unsupported(f"a tile over {', '.join(axis.name for axis in span)} has no layout in registers")
-        lines = next((axis for axis in span if dict(wanted).get(axis)), span[0])
+        lines = self.row if self.row in span else next((axis for axis in span if dict(wanted).get(axis)), span[0])
         return tuple((axis, axis is self._lines.get(frozenset(span), lines)) for axis in span)
 
     def operands(self, dot: Dot) -> tuple[Form, Form]:
-        left, right = (tuple((a, a is not dot.axis) for a in self.kernel.span(side)) for side in dot.args[:2])
-        return left, right
+        """A left operand that lies like a result is transposed as it is used."""
+        left, right = dot.args[:2]
+        return self.usual(left), tuple((axis, axis is not dot.axis) for axis in self.kernel.span(right))
 
     def within(self, form: Form, expr: Expr) -> Form:
         return tuple(pair for pair in form if pair[0] in expr.free)
@@ -128,6 +138,6 @@ class Forms:
             for operand, own in zip(expr.args, (*self.operands(expr), form), strict=True):
                 self._need(operand, own)
         else:
-            inner = self.usual(expr.args[0], form) if isinstance(expr, Collapse) else form
+            inner = self.usual(reduced_tile(expr), form) if isinstance(expr, Collapse | Lanes) else form
             for arg in expr.args:
                 self._need(arg, inner)

@@ -12,7 +12,7 @@ from nautilus.codegen.ranges import Ranges
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.tile import Kernel
 
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 40, 232
+PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 
 
 def frame(kernel: Kernel, bucket: Bucket) -> Frame:
@@ -20,6 +20,8 @@ def frame(kernel: Kernel, bucket: Bucket) -> Frame:
     words = Vocabulary(layout.ranges, layout.spreads())
     for ring in layout.distinct_rings:
         ring.name = words.names.fresh(f"{ring.staged.transfer.descriptor.tensor.name}_ring")
+    for ring in layout.rings.values():
+        ring.name = (ring.owner or ring).name
     producer, consumer = Producer(words, layout), Consumer(words, Forms(layout.survey, layout.rings), layout)
     producer.write()
     consumer.write()
@@ -35,8 +37,7 @@ def _set_up(out: Writer, layout: Layout) -> None:
     out.line(f"const u32 base = (shared_start() + {ALIGNMENT - 1}) / {ALIGNMENT} * {ALIGNMENT};")
     barriers = layout.barriers_offset
     for ring in layout.distinct_rings:
-        kind = f"Ring<{ring.slots}, {ring.slot_bytes}, {ring.blocks}, {ring.team}>"
-        out.line(f"{kind} {ring.name}{{base + {ring.offset}, base + {barriers}}};")
+        out.line(f"{ring.kind} {ring.name}{{base + {ring.offset}, base + {barriers}}};")
         barriers += 16 * ring.slots
     with out.braces("if (threadIdx.x == 0)"):
         out.line(*(f"prefetch_map({name});" for p, name in out.words.parameters.items() if isinstance(p, Descriptor)))

@@ -77,18 +77,15 @@ template <int PENDING> DEVICE void products_wait() { ORDERED("wgmma.wait_group.s
 DEVICE void pin(float& x) { ORDERED("" : "+f"(x) :); }
 DEVICE void pin(u32& x) { ORDERED("" : "+r"(x) :); }
 
-// One warp's product: 16 or 8 rows by 8 columns, 16 deep.
+// One warp's product: 16 lines by 8, 16 deep.
 #define WARP_PRODUCT(kind) \
   DEVICE void warp_product_##kind(float& w, float& x, float& y, float& z, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." #kind "." #kind ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
         : "+f"(w), "+f"(x), "+f"(y), "+f"(z) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1)); \
-  } \
-  DEVICE void warp_product_##kind(float& w, float& x, u32 a0, u32 a2, u32 b0, u32 b1) { \
-    asm("{ .reg .f32 y, z; mma.sync.aligned.m16n8k16.row.col.f32." #kind "." #kind ".f32 {%0, %1, y, z}, {%2, 0, %3, 0}, {%4, %5}, {%0, %1, y, z}; }" \
-        : "+f"(w), "+f"(x) : "r"(a0), "r"(a2), "r"(b0), "r"(b1)); \
   }
 WARP_PRODUCT(bf16)
 WARP_PRODUCT(f16)
+DEVICE u32 transposed(u32 x) { asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(x)); return x; }
 
 DEVICE u32 masked_onto(u32 x, u32 mask, u32 onto) { asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(x) : "r"(mask), "r"(onto)); return x; }
 DEVICE u32 subtract_bf16(u32 x, u32 y) { asm("sub.rn.bf16x2 %0, %0, %1;" : "+r"(x) : "r"(y)); return x; }

@@ -7,6 +7,7 @@ tiled axis is a column axis, spread over four lanes. An accumulator is then alre
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from nautilus.codegen.cuda.arrange import product_of
 from nautilus.codegen.cuda.forms import Forms, Spread
 from nautilus.codegen.cuda.scalars import NARROW
 from nautilus.codegen.descriptors import Transfer, transfer
@@ -17,7 +18,7 @@ from nautilus.errors import Unsupported
 from nautilus.ir.build import Rewriter
 from nautilus.ir.expr import Axis, Expr, Fetch, walk
 from nautilus.ir.sizes import exact_quotient, power_of_two_above
-from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Loop, Store, Var, When, expressions, statements
+from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Loop, Statement, Store, Var, When, expressions, statements
 
 GROUP_THREADS, GROUP_ROWS, WARP_ROWS, DEPTH = 128, 64, 16, 16  # of one warpgroup, one warp and one instruction
 WIDEST_SPAN, MOST_LINES, ALIGNMENT, SHARED_BYTES = 128, 256, 1024, 227 * 1024
@@ -64,6 +65,11 @@ class Ring:
     team: int
     name: str = ""
     offset: int = 0
+    owner: "Ring | None" = None  # a ring of an earlier loop, whose slots this one uses
+
+    @property
+    def kind(self) -> str:
+        return f"Ring<{self.slots}, {self.slot_bytes}, {self.blocks}, {self.team}>"
 
     @property
     def slot_bytes(self) -> int:
@@ -87,6 +93,7 @@ class Layout:
             raise Unsupported(f"{self.kernel.tiles[self.row]} rows cannot be shared by {self.knobs['warps']} warps")
         self.rings: dict[Expr, Ring] = {}
         self._stage_operands(dots)
+        self._share_rings()
         stores = (statement for statement in self.every if isinstance(statement, Store))
         self.staged_stores = {store: staged for store in stores if (staged := self._staged_store(store))}
         self._allocate()
@@ -104,7 +111,29 @@ class Layout:
 
     @property
     def distinct_rings(self) -> list[Ring]:
-        return list({id(ring): ring for ring in self.rings.values()}.values())
+        return list({id(ring): ring for ring in self.rings.values() if ring.owner is None}.values())
+
+    def streams(self, loop: Loop) -> bool:
+        """Whether the loop does nothing but accumulate products of staged tiles."""
+
+        def streamed(statement: Statement) -> bool:
+            if not isinstance(statement, Assign):
+                return False
+            dot = product_of(statement)
+            return dot.args[2] is statement.var and dot.args[0] in self.rings if dot else statement.var in self.rings
+
+        return all(map(streamed, loop.body))
+
+    def _share_rings(self) -> None:
+        """Streaming loops run one after another and drain their rings, so they can use the same ones."""
+        earlier: list[Ring] = []
+        for loop in (s for s in self.every if isinstance(s, Loop) and self.streams(s)):
+            own = [self.rings[s.var] for s in loop.body if isinstance(s, Assign) and s.var in self.rings]
+            free = [ring for ring in earlier if all(ring is not mine and ring is not mine.owner for mine in own)]
+            for ring in (ring for ring in own if ring.owner is None and all(ring is not other for other in earlier)):
+                ring.owner = next((other for other in free if other.kind == ring.kind), None)
+                free = [other for other in free if other is not ring.owner]
+                earlier += [ring] * (ring.owner is None)
 
     def _stage_operands(self, dots: list[Dot]) -> None:
         operands = {side for dot in dots for side in dot.args[:2]}

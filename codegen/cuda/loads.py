@@ -89,6 +89,16 @@ class LoadWriter(Writer):
         self.line(f"{self.each(form, run)}load_words<{flags}>({target}, {address}, {wanted});")
         return True
 
+    def hold_packed(self, var: Var, value: Expr, form: Form) -> None:
+        """Declare and compute a 16-bit tile in half of the registers."""
+        axis = next(axis for axis, on_lines in form if not on_lines)
+        run = Run(axis, 2, 1)
+        name, word = self.name(var, form), self.pair(value, *(self.in_run(form, run, end) for end in "01"))
+        self.line(f"u32 {name}{self.shape(form, run)}[1];")
+        self.line(f"{self.each(form, run)}{name}{''.join(f'[{self.counter(a)}]' for a, _ in form)}[0] = {word};")
+        self.runs[var, form] = run
+        self.exact.add(var)
+
     def _packed_at(self, var: Expr, place: Place) -> tuple[str, str] | None:
         """The words of the run that holds an element, and the element's number in them."""
         run = self.runs.get((var, self.form(var, place))) if isinstance(var, Var) else None
@@ -121,7 +131,7 @@ class LoadWriter(Writer):
             words, number = self._byte(field, place)
             index = f"bits_from({words}, {number}, {field.shift})"
         found = f"__shfl_sync(~0u, {table}, {index})"
-        return found if node.mask is TRUE else f"or_zero({self.text(node.mask, place)}, {found})"
+        return found if node.mask is TRUE else f"select({self.text(node.mask, place)}, {found}, 0.f)"
 
     def declared_tables(self) -> list[str]:
         entries = (

@@ -21,7 +21,7 @@ class Producer(Writer):
         self.layout = layout
 
     def write(self) -> None:
-        wanted: list[Expr] = [at for ring in self.layout.distinct_rings for at in ring.staged.transfer.leading]
+        wanted: list[Expr] = [at for ring in self.layout.rings.values() for at in ring.staged.transfer.leading]
         wanted += [s.start for s in self.layout.every if isinstance(s, Enter)]
         wanted += [
             limit for s in self.layout.every if isinstance(s, Loop) and self._copies(s) for limit in (s.start, s.stop)

@@ -1,13 +1,16 @@
 """A thread's work on tiles in its registers: maps, reductions by shuffles, checks and stores."""
 
+import torch
+
 from nautilus.codegen.cuda.arrange import Lanes, Registers
-from nautilus.codegen.cuda.forms import Form, Slot
+from nautilus.codegen.cuda.forms import Form, Slot, grouped, reduced_tile
 from nautilus.codegen.cuda.loads import LANES, LoadWriter
 from nautilus.codegen.cuda.runs import WORD
 from nautilus.codegen.cuda.scalars import NARROW, stored_as
 from nautilus.errors import Unsupported
 from nautilus.ir.build import TRUE
-from nautilus.ir.expr import Axis, Expr, Fetch, is_map
+from nautilus.ir.expr import Axis, Expr, Fetch, is_const, is_map
+from nautilus.ir.ops import identity
 from nautilus.ir.printer import short_type
 from nautilus.ir.tile import Check, Collapse, Store, Var
 
@@ -28,64 +31,80 @@ class RegisterWriter(LoadWriter):
         for form in self.forms.needed[var]:
             if is_new and isinstance(value, Fetch) and self.load(var, value, form, streamed):
                 continue
-            if is_new and not form and not isinstance(value, Collapse):
-                self.line(f"{self.held_as(var)} {self.name(var)} = {self.text(value)};")
-                continue
-            if is_new:
-                self.declare(var, form)
             place = self.place(form)
-            if isinstance(value, Collapse):
-                self._collapse(var, value, form)
-            elif isinstance(value, Lanes):
-                inner = self.forms.usual(value.span, form)
-                joined = self._joined(value.op, value.axis, inner, self.text(value.args[0], place))
-                self.line(f"{self.each(form)}{self.text(var, place)} = {joined};")
+            if isinstance(value, Collapse | Lanes):
+                self._reduce(var, value, form, is_new)
+            elif is_new and not form:
+                self.line(f"{self.held_as(var)} {self.name(var)} = {self.text(value)};")
             else:
+                if is_new:
+                    self.declare(var, form)
                 self.line(f"{self.each(form)}{self.text(var, place)} = {self.text(value, place)};")
 
-    def _joined(self, op: str, axis: Axis, form: Form, own: str) -> str:
-        threads = self.words.spreads[axis, dict(form)[axis]].threads
-        if threads >= LANES:
-            raise Unsupported("a reduction runs along the rows of a product")
-        return f"across_lanes<{threads}>({joiner(op)}, {own})" if threads else own
-
-    def _collapse(self, var: Var, node: Collapse, wanted: Form) -> None:
+    def _reduce(self, var: Var, node: Collapse | Lanes, wanted: Form, is_new: bool) -> None:
         if node.dtype.itemsize < 4:
             raise Unsupported("it reduces only in 32 bits or more")
-        (body,), kind = node.args, self.held_as(var)
-        inner = self.forms.usual(body, wanted)
+        inner = self.forms.usual(reduced_tile(node), wanted)
         form, place = self.forms.within(inner, node), self.place(inner)
         if form != wanted and (isinstance(node, Registers) or dict(wanted) != {form[0][0]: False}):
             raise Unsupported("a reduced tile would have to be transposed")
+        threads = 0 if isinstance(node, Registers) else self.spread(node.axis, place).threads
+        if threads >= LANES:
+            raise Unsupported("a reduction runs along the rows of a product")
+        if is_new:
+            self.declare(var, wanted)
         result = var if form == wanted else Var(f"{var.name}_on_lines", var.dtype, var.axes)
         if result is not var:
-            self.declare(result, form)
-        step, count = self.counter(node.axis), self.counts(inner)[node.axis]
+            self.line(f"{self.held_as(var)} {self.name(result, form)}{self.shape(form)};")
+        with self.braces(self.each(form).rstrip()):
+            own = self.text(node.args[0], place) if isinstance(node, Lanes) else self._own_total(var, node, inner)
+            total = f"across_lanes<{threads}>({joiner(node.op)}, {own})" if threads else own
+            self.line(f"{self.text(result, place)} = {total};")
+        if result is not var:
+            self._off_lines(var, result, wanted)
+
+    def _own_total(self, var: Var, node: Collapse, form: Form) -> str:
+        (body,), kind, place = node.args, self.held_as(var), self.place(form)
+        step, count = self.counter(node.axis), self.counts(form)[node.axis]
+        if conditions := self._first_where(node):
+            spread, hit = self.spread(node.axis, place), " & ".join(self.text(c, place) for c in conditions)
+            first = self.text(node.axis, {node.axis: Slot(place[node.axis].on_lines, "0")})
+            self.line(
+                "int at = -1;",
+                f"EACH(n, {count}) {{ const int {step} = {count - 1} - n; at = {hit} ? {spread.offset(step)} : at; }}",
+            )
+            return f"at < 0 ? {identity('min', node.dtype)} : {first} + at"
         chains, element = min(_CHAINS, count), f"{kind}({self.text(body, place)})"
         chain = f"chain[{step} % {chains}]"
         joined = f"{joiner(node.op)}({chain}, {element})"
         if node.op == "sum" and is_map(body, "mul") and kind == "float":
             joined = f"fmaf({', '.join(self.text(arg, place) for arg in body.args)}, {chain})"
-        own = f"{joiner(node.op)}(chain[0], chain[1])" if chains > 1 else "chain[0]"
-        with self.braces(self.each(form).rstrip()):
-            self.line(
-                f"{kind} chain[{chains}];", f"EACH({step}, {count}) {chain} = {step} < {chains} ? {element} : {joined};"
-            )
-            total = own if isinstance(node, Registers) else self._joined(node.op, node.axis, inner, own)
-            self.line(f"{self.text(result, place)} = {total};")
-        if result is not var:
-            self._off_lines(var, result, wanted)
+        self.line(
+            f"{kind} chain[{chains}];", f"EACH({step}, {count}) {chain} = {step} < {chains} ? {element} : {joined};"
+        )
+        return f"{joiner(node.op)}(chain[0], chain[1])" if chains > 1 else "chain[0]"
 
-    def tile_and_pair(self, axis: Axis, register: str) -> tuple[str, str]:
-        """For a register across lines: which of the axis's registers on lines has its element, and which of a pair."""
+    def _first_where(self, node: Collapse) -> list[Expr]:
+        """The conditions, if the reduction finds the least index at which they hold. That takes one select each."""
+        body, conditions = self.meanings.get(node.args[0], node.args[0]), []
+        while is_map(body, "where") and is_const(body.args[2], identity("min", node.dtype)):
+            conditions.append(body.args[0])
+            body = self.meanings.get(body.args[1], body.args[1])
+        is_index = is_map(body, "cast") and body.args[0] is node.axis
+        return conditions if node.op == "min" and node.dtype == torch.int32 and is_index else []
+
+    def off_lines(self, axis: Axis, register: str, pair: int) -> Slot:
+        """Lanes on lines 2q and 2q + 1 have, in `register`, what lane q across them has in a pair of registers."""
         low = self.words.spreads[axis, True].run
-        return f"{register} / {2 * low} * {low} + {register} % {low}", f"{register} / {low} % 2"
+        first = f"({register}) / {low} * {2 * low} + ({register}) % {low}" if low > 1 else f"2 * {grouped(register)}"
+        return Slot(False, first + f" + {low}" * pair)
 
     def _off_lines(self, var: Var, source: Var, form: Form) -> None:
         ((axis, _),) = form
-        tile, pair = self.tile_and_pair(axis, self.counter(axis))
-        moved = f"__shfl_sync(~0u, {self.text(source, {axis: Slot(True, tile)})}, lane % 4 * 8 + {pair} * 4)"
-        self.line(f"{self.each(form)}{self.text(var, self.place(form))} = {moved};")
+        for pair in (0, 1):
+            moved = f"__shfl_sync(~0u, {self.text(source, {axis: Slot(True, 'n')})}, lane % 4 * 8 + {4 * pair})"
+            target = self.text(var, {axis: self.off_lines(axis, "n", pair)})
+            self.line(f"EACH(n, {self.words.spreads[axis, True].registers}) {target} = {moved};")
 
     def check(self, check: Check) -> None:
         form = self.forms.usual(check.condition)

@@ -197,7 +197,7 @@ class Writer:
             return self._cast(node, place)
         args = [self.text(arg, place) for arg in node.args]
         if node.op == "where":
-            return f"({args[0]} ? {args[1]} : {args[2]})"
+            return f"select<{self.held_as(node)}>({', '.join(args)})"
         if source == torch.bool:
             if node.op == "not" or node.op in _LOGIC:
                 return f"!{args[0]}" if node.op == "not" else f"({args[0]} {_LOGIC[node.op]} {args[1]})"

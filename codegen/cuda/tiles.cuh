@@ -4,6 +4,7 @@
 
 #define SHARE(i, count, warps) EACH(s, (count + warps - 1) / warps) if (const int i = s * warps + warp; count % warps == 0 || i < count)
 
+template <class T> DEVICE T select(bool first, T a, T b) { return first ? a : b; }  // both are computed, so no lane branches
 template <class T> DEVICE T maximum(T a, T b) { return a > b ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T floor_mod(T a, T b) { T rest = a % b; return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest; }
@@ -12,10 +13,9 @@ DEVICE float sigmoid(float x) { return reciprocal(1.f + power_of_two(x * -1.4426
 DEVICE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 DEVICE float rounded_bf16(float x) { return __uint_as_float(pack_bf16(0.f, x)); }
 DEVICE float rounded_f16(float x) { return from_f16(pack_f16(x, 0.f)); }
-DEVICE float or_zero(bool wanted, float x) { return wanted ? x : 0.f; }
 DEVICE float exp_minus_one(float x) {
   float series = fmaf(fmaf(fmaf(fmaf(fmaf(x, 1.f / 5040, 1.f / 720), x, 1.f / 120), x, 1.f / 24), x, 1.f / 6), x, .5f);
-  return fabsf(x) < .4f ? fmaf(series * x, x, x) : expf(x) - 1.f;
+  return select(fabsf(x) < .4f, fmaf(series * x, x, x), power_of_two(x * 1.4426950408889634f) - 1.f);
 }
 template <class T, int ROWS, int COLUMNS> DEVICE void pin(T (&x)[ROWS][COLUMNS]) { EACH(r, ROWS) EACH(c, COLUMNS) pin(x[r][c]); }
 

@@ -1,6 +1,5 @@
 """Kernels in which each warp runs the tile program by itself, with operands loaded straight into its registers."""
 
-import math
 from collections.abc import Sequence
 
 from nautilus.codegen.cuda.arrange import arranged, loads_first, read_by
@@ -61,30 +60,31 @@ class _Warp(RegisterWriter):
 
     def _product(self, var: Var, dot: Dot, is_new: bool) -> None:
         (row, column), (left, right, onto), tiles = self.survey.sides(dot), dot.args, self.kernel.tiles
-        if tiles[dot.axis] < DEPTH:
-            raise Unsupported(f"{dot.axis.name} is too short to be summed on the tensor cores")
+        if min(tiles[dot.axis], tiles[column]) < DEPTH:
+            raise Unsupported("an operand is too small for the tensor cores")
         if onto is not var:
             self.assign(var, onto, is_new)
-        rows = [Slot(True, f"2 * m + {half}") for half in (0, 1)] if tiles[row] > 8 else [Slot(True, "0")]
-        pairs = [[{dot.axis: Slot(False, f"4 * k + {at + n}")} for n in (0, 1)] for at in (0, 2)]
-        low = self.words.spreads[column, True].run
-        first = f"n / {low} * {2 * low} + n % {low}" if low > 1 else "2 * n"
-        across = [Slot(False, first + f" + {low}" * pair) for pair in (0, 1)]
-        arguments = [
-            [self.text(var, {row: line, column: at}) for line in rows for at in across],
-            [self.pair(left, *({**end, row: line} for end in ends)) for ends in pairs for line in rows],
-            [self.pair(right, *({**end, column: Slot(True, "n")} for end in ends)) for ends in pairs],
-        ]
-        steps = (
-            f"EACH(k, {tiles[dot.axis] // DEPTH}) EACH(m, {math.ceil(tiles[row] / 16)}) EACH(n, {tiles[column] // 8})"
-        )
-        self.line(f"{steps} warp_product_{short_type(left.dtype)}(")
-        self.line(*(f"    {', '.join(group)}{end}" for group, end in zip(arguments, (",", ",", ");"), strict=True)))
+        if (dot.axis, True) in self.forms.usual(
+            left
+        ):  # the order of the sum is then given, where otherwise any would do
+            pairs = [[self.off_lines(dot.axis, f"2 * k + {half}", end) for end in (0, 1)] for half in (0, 1)]
+            rows = [self.off_lines(row, "n", end) for end in (0, 1)]
+            lines = ([{dot.axis: Slot(True, f"2 * k + {half}"), row: end} for end in rows] for half in (0, 1))
+            narrow = [f"transposed({self.pair(left, *ends)})" for ends in lines]
+        else:
+            pairs = [[Slot(False, f"4 * k + {2 * half + end}") for end in (0, 1)] for half in (0, 1)]
+            narrow = [self.pair(left, *({dot.axis: end, row: Slot(True, "n")} for end in ends)) for ends in pairs]
+        columns = [Slot(True, f"2 * m + {half}") for half in (0, 1)]
+        sums = [self.text(var, {column: at, row: self.off_lines(row, "n", end)}) for at in columns for end in (0, 1)]
+        wide = [self.pair(right, *({dot.axis: end, column: at} for end in ends)) for ends in pairs for at in columns]
+        steps = f"EACH(k, {tiles[dot.axis] // DEPTH}) EACH(n, {tiles[row] // 8}) EACH(m, {tiles[column] // DEPTH})"
+        self.line(f"{steps} warp_product_{short_type(left.dtype)}(", f"    {', '.join(sums)},")
+        self.line(*(f"    {operand}," for operand in (*wide, narrow[0])), f"    {narrow[1]});")
 
 
 def frame(kernel: Kernel, bucket: Bucket) -> Frame:
     kernel = loads_first(arranged(kernel))
-    forms = Forms(Survey(kernel))
+    forms = Forms(Survey(kernel), swapped=True)
     words, warps = Vocabulary(Ranges(kernel, bucket), spreads(forms, bucket)), kernel.knobs["warps"]
     out = _Warp(words, forms)
     out.body(kernel.body)

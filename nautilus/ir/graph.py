@@ -75,6 +75,10 @@ class Graph:
     def axes(self, *roles: Role) -> list[Axis]:
         return [axis for axis, role in self.roles.items() if role in roles]
 
+    def riders(self, fold: Fold) -> list[Store]:
+        """The stores that happen in a fold's loop."""
+        return [store for store in self.stores if fold.axis in store.offset.free]
+
     @cached_property
     def fold_of(self) -> dict[Expr, Fold]:
         return {state.var: fold for fold in self.folds for state in fold.states}
@@ -97,12 +101,12 @@ class Graph:
 
 
 def check(graph: Graph) -> None:
-    """Raise unless every axis has a role, every reduction is scheduled, and no store lies inside a reducing loop."""
+    """Raise unless every axis has a role, every reduction is scheduled, and no store overwrites itself in a loop."""
     for node in graph.nodes:
         if isinstance(node, Reduce) or not node.free <= graph.roles.keys():
             raise InternalError(f"{node} is not scheduled")
     for store in graph.stores:
-        if any(graph.roles[axis] == Role.LOOP for axis in store.value.free):
+        if any(graph.roles[axis] == Role.LOOP for axis in store.value.free - store.offset.free):
             raise InternalError(f"{store.tensor.name} depends on the axis of a reduction")
 
 

@@ -7,14 +7,14 @@ scheduler has put it wherever it matters. Generators add no masks of their own.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self, TypeAlias
 
 import torch
 
 from nautilus.ir.algebra import Call, Input, Output, View
-from nautilus.ir.expr import Axis, Expr, Tensor, in_order
+from nautilus.ir.expr import Axis, Expr, Map, Tensor, in_order
 from nautilus.ir.sizes import Bucket, Size
 
 FloatProducts: TypeAlias = Literal["ieee", "tf32", "tf32x3"]
@@ -249,3 +249,11 @@ def statements(body: tuple[Statement, ...]) -> Iterator[Statement]:
 def expressions(statement: Statement) -> list[Expr]:
     """The expressions that a statement itself evaluates."""
     return [value for name, value in vars(statement).items() if isinstance(value, Expr) and name not in ("var", "axis")]
+
+
+def rebuilt(expr: Expr, change: Callable[[Expr], Expr | None]) -> Expr:
+    """A substitution that simplifies nothing, so that every operand keeps its span."""
+    if found := change(expr):
+        return found
+    args = tuple(rebuilt(arg, change) for arg in expr.args)
+    return Map(expr.op, args, expr.dtype) if isinstance(expr, Map) else expr.with_args(args)

@@ -1,4 +1,4 @@
-"""Functions and knobs that between them take every path of the CUDA generator, at ragged sizes."""
+"""Functions and knobs that between them take every path of the warpgroup kernels, at ragged sizes."""
 
 from dataclasses import replace
 
@@ -10,6 +10,7 @@ from benchmarks.suite import qkv
 from benchmarks.workload import Draw
 from nautilus.ir.link import link
 from nautilus.ir.space import Decision
+from tests.schedules.picking import unpruned
 from tests.schedules.running import searched, spaces_of
 
 FAST = {"warps": 8, "stages": 2, "turns": 1, "overlap": 1, "lazy": 1}
@@ -86,6 +87,11 @@ CASES = {
         lambda d: (*_linear(200, 1096, 301)(d), d.integers(301, 200)),
         *(128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
     ),
+    "two_products": (
+        suite.linear_kl,
+        lambda d: (*_linear(130, 1040, 150)(d), *_linear(130, 1096, 150)(d)),
+        *(128, 128, FAST | {"stages": 3, "run": 1, "narrow": 1}),
+    ),
     "nearest": (suite.nearest_centroid, lambda d: (d.normal(200, 32), d.normal(300, 32)), 128, 128, FAST | {"run": 1}),
 }
 
@@ -105,18 +111,24 @@ def scheduled(fn, args, rows, tile, knobs):
         wanted = {name: value for name, value in knobs.items() if name != "split" or name in choice.knobs}
         return replace(choice, knobs={**choice.knobs, "cluster": 1, "longest_first": 0, **tiles, **wanted})
 
-    decisions = {s: Decision(s.plans[0], tuple(map(forced, s.plans[0].stages))) for s in spaces_of(pieces)}
+    plans = {space: unpruned(space.plans[0], "cuda") for space in spaces_of(pieces)}
+    decisions = {s: Decision(plan, tuple(map(forced, plan.stages))) for s, plan in plans.items()}
     schedule = link(program, pieces, decisions)
-    assert any(kernel.backend == "cuda" for kernel in schedule.kernels)
+    assert any("turns" in kernel.knobs for kernel in schedule.kernels)
     return schedule
+
+
+def assert_matches(fn, inputs, device, schedule_for, load):
+    args = inputs(Draw(device, 0))
+    schedule = schedule_for(args)
+    by_name = dict(zip(fn.__code__.co_varnames, args, strict=False))
+    got = load(schedule)(*(by_name[value.name] for value in schedule.inputs))
+    wide = [widened(arg) for arg in args]
+    ranked = suite.centroid_distances(*wide) if fn is suite.nearest_centroid else None
+    verdict = judge(got, fn(*args), fn(*wide), ranked)
+    assert verdict["right"], verdict
 
 
 def assert_right(name, device, load):
     fn, inputs, *knobs = CASES[name]
-    args = inputs(Draw(device, 0))
-    schedule = scheduled(fn, args, *knobs)
-    by_name = dict(zip(fn.__code__.co_varnames, args, strict=False))
-    got = load(schedule)(*(by_name[value.name] for value in schedule.inputs))
-    wide = [widened(arg) for arg in args]
-    verdict = judge(got, fn(*args), fn(*wide), suite.centroid_distances(*wide) if name == "nearest" else None)
-    assert verdict["right"], verdict
+    assert_matches(fn, inputs, device, lambda args: scheduled(fn, args, *knobs), load)

@@ -167,10 +167,13 @@ inline void warp_product_(bool half, std::vector<float*> sums, std::vector<u64> 
 #define WARP_PRODUCT(kind, half) \
   inline void warp_product_##kind(float& w, float& x, float& y, float& z, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) { \
     warp_product_(half, {&w, &x, &y, &z}, {a0, a1, a2, a3, b0, b1}); \
-  } \
-  inline void warp_product_##kind(float& w, float& x, u32 a0, u32 a2, u32 b0, u32 b1) { warp_product_(half, {&w, &x}, {a0, 0, a2, 0, b0, b1}); }
+  }
 WARP_PRODUCT(bf16, false)
 WARP_PRODUCT(f16, true)
+inline u32 transposed(u32 x) {
+  u32 lane = threadIdx.x % 32, low = __shfl_sync(0, x, lane % 4 * 8 + lane / 8), high = __shfl_sync(0, x, lane % 4 * 8 + 4 + lane / 8);
+  return __byte_perm(low, high, lane / 4 % 2 ? 0x7632 : 0x5410);
+}
 
 inline void products_begin() {}
 inline void products_commit() { me_->products.push_back(me_->open), me_->open.clear(); }

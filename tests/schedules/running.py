@@ -64,10 +64,10 @@ def run(schedule, fn, args):
     return tile_evaluate.run(schedule, [by_name[value.name] for value in schedule.inputs])
 
 
-def assert_every_family_matches(fn, *args, most=12, **tolerances):
+def assert_every_family_matches(fn, *args, most=12, only="", **tolerances):
     expected = tree_leaves(fn(*args))
     tolerance = 2e-2 if expected[0].element_size() == 2 else 1e-4
-    schedules = every_family(*searched(fn, args))
+    schedules = (pair for pair in every_family(*searched(fn, args)) if only in pair[0])
     for (label, schedule), _ in zip(schedules, range(most), strict=False):
         torch.testing.assert_close(
             list(run(schedule, fn, args)),

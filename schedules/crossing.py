@@ -1,0 +1,89 @@
+"""Joining a region over the rows of a large matrix with one that reduces its columns, so that it is read once.
+
+The joined region lies over rows and columns. Its schedule runs the row work inside the loop of the column reductions.
+"""
+
+from dataclasses import replace
+
+from nautilus.ir.algebra import Call, Definition, Program, View, axes_of
+from nautilus.ir.build import const
+from nautilus.ir.expr import Expr, Reduce, Tensor, walk
+from nautilus.ir.sizes import product
+from nautilus.schedules.inlining import Inliner
+from nautilus.schedules.products import sides
+from nautilus.schedules.regions import region_of
+
+Part = Program | View | Call
+LEAST_BYTES, LEAST_ROWS, LONGEST_ROW, MOST_COLUMN_REDUCTIONS, FARTHEST = 1 << 24, 1024, 8192, 3, 3
+
+
+def crossed(parts: list[Part], whole: Program) -> list[Part]:
+    result: list[Part] = []
+    for part in parts:
+        if not (isinstance(part, Program) and _joins(part, result, whole)):
+            result.append(part)
+    return result
+
+
+def _joins(region: Program, parts: list[Part], whole: Program) -> bool:
+    """Put `region` into one of the last `parts`, if it can be."""
+    for place in range(len(parts) - 1, max(len(parts) - 1 - FARTHEST, -1), -1):
+        earlier = parts[place]
+        if not isinstance(earlier, Program) or len(_definitions(earlier)) < len(earlier.steps):
+            break
+        if joined := _joined(earlier, region, whole) or _joined(region, earlier, whole):
+            parts[place : place + 1] = joined
+            return True
+        if set(earlier.outputs) & set(region.inputs):
+            break
+    return False
+
+
+def _definitions(region: Program) -> list[Definition]:
+    return [step for step in region.steps if isinstance(step, Definition)]
+
+
+def _joined(by_rows: Program, by_columns: Program, whole: Program) -> list[Part] | None:
+    row_steps, column_steps, size = _definitions(by_rows), _definitions(by_columns), whole.bucket.typical
+    nodes = list(walk(*(step.body for step in (*row_steps, *column_steps))))
+    plain = len(row_steps + column_steps) == len(by_rows.steps + by_columns.steps) and not any(
+        map(_is_matrix_product, nodes)
+    )
+    width = column_steps[0].tensor.numel if plain else None
+    if not isinstance(width, int) or not 1 < width <= LONGEST_ROW or set(by_columns.outputs) & set(by_rows.inputs):
+        return None
+    shared = [
+        t for t in by_rows.inputs if isinstance(t, Tensor) and t in by_columns.inputs and t.shape[-1:] == (width,)
+    ]
+    matrix = max(shared, key=lambda tensor: size(tensor.span), default=None)
+    if matrix is None or size(matrix.span) * matrix.dtype.itemsize < LEAST_BYTES:
+        return None
+    leading, rows = matrix.shape[:-1], product(matrix.shape[:-1])
+    fits = all(step.tensor.shape in (leading, (*leading, 1), matrix.shape) for step in row_steps)
+    if not fits or size(rows) < LEAST_ROWS or any(step.tensor.numel != width for step in column_steps):
+        return None
+    inline = Inliner()
+    inline.bodies = {step.tensor: step for step in row_steps}
+    moved = [_along_columns(replace(step, body=inline(step.body)), len(leading)) for step in column_steps]
+    column = moved[0].axes[-1]
+    totals = [n for n in walk(*(step.body for step in moved)) if isinstance(n, Reduce) and column in n.free]
+    if not 0 < len(totals) <= MOST_COLUMN_REDUCTIONS or any(n.axis.size != rows or n.free != {column} for n in totals):
+        return None
+    in_rows = (n for n in walk(*(step.body for step in row_steps)) if isinstance(n, Reduce))
+    if any(node.axis.size != width or column in node.free for node in in_rows):
+        return None
+    views = (View(step.tensor, own.tensor) for step, own in zip(column_steps, moved, strict=True))
+    return [region_of([*row_steps, *moved], whole), *views]
+
+
+def _along_columns(step: Definition, leading: int) -> Definition:
+    """The same numbers, in a tensor whose last dimension is that of the matrix."""
+    tensor = Tensor.dense(f"{step.tensor.name}_columns", (*[1] * leading, step.tensor.numel), step.tensor.dtype)
+    column = axes_of(tensor.shape)[-1]
+    return Definition(
+        tensor, step.at([column if size == column.size else const(0) for size in step.tensor.shape]), step.origin
+    )
+
+
+def _is_matrix_product(node: Expr) -> bool:
+    return isinstance(node, Reduce) and len(set(sides(node.body, node.axis)) - {frozenset()}) > 1
