@@ -18,11 +18,11 @@ from nautilus.pipeline import refuse_fallbacks, search
 from nautilus.schedules.targets import DEFAULT
 from tests.cuda.emulation import emulated
 from tests.fuzz.oracle import Oracle
-from tests.schedules.picking import at_random, interpreted, unpruned
+from tests.schedules.picking import at_random, interpreted, steps_run, unpruned
 from tests.schedules.running import spaces_of
 
 BACKENDS = ("auto", "triton", "cuda")
-UNPRUNED_SHARE = 0.3
+UNPRUNED_SHARE, MOST_DRAWS, MOST_STEPS = 0.3, 8, 150
 
 
 def _require(complaint, form):
@@ -55,11 +55,19 @@ def check_off_gpu(program, emulate=False):
             plans = {space: chance.choice(space.plans) for space in spaces_of(pieces)}
             if chance.random() < UNPRUNED_SHARE:
                 plans = {space: unpruned(plan, backend) for space, plan in plans.items()}
-            decisions = {space: at_random(plan, chance) for space, plan in plans.items()}
-            schedule = link(algebra, pieces, decisions)
+            schedule, decisions = _affordable(algebra, pieces, plans, chance)
             check_tile_program(schedule)
             chosen = "; ".join(f"{d.plan.name} {[(c.family, c.knobs) for c in d.choices]}" for d in decisions.values())
             require(f"{form} on {chosen}", load(schedule)(*args))
+
+
+def _affordable(algebra, pieces, plans, chance):
+    """A random schedule, drawn again if it has so many blocks and steps that a CPU would take seconds over it."""
+    drawn = []
+    while len(drawn) < MOST_DRAWS and (not drawn or steps_run(drawn[-1][0]) > MOST_STEPS):
+        decisions = {space: at_random(plan, chance) for space, plan in plans.items()}
+        drawn.append((link(algebra, pieces, decisions), decisions))
+    return min(drawn, key=lambda pair: steps_run(pair[0]))
 
 
 def _evaluated(schedule):

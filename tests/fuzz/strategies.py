@@ -238,9 +238,21 @@ class Builder:
             return self.let(f"{x}[{rows}]", False)
         return self.let(f"{x}.gather(-1, {self.input((*x.shape[:-1], 2), torch.int64, (0, x.shape[-1]))})", False)
 
+    def update(self, x):
+        """A part is overwritten with values that may come from elsewhere in the same tensor."""
+        if not x.shape or 0 in x.shape:
+            return self.view(x)
+        d = self.dim(x)
+        n = x.shape[d]
+        part = self.let(f"{x}.narrow({d}, 0, {n // 2 + 1}){self.pick('', f'.flip({d})')}", False)
+        if self.pick(True, False):
+            return self.let(f"{x}.slice_scatter({part}, {d}, {n - part.shape[d]})", False)
+        places = self.let(f"{n - 1} - torch.arange({part.shape[d]}, device=device)")
+        return self.let(f"{x}.clone().index_copy_({d}, {places}, {part})", False)
+
     def move(self, x):
         moves = (self.unary, self.binary, self.reduction, self.view, self.dependent, self.mask) * 2
-        moves += (self.normaliser, self.product, self.attention, self.gather, self.weighted_sum)
+        moves += (self.normaliser, self.product, self.attention, self.gather, self.weighted_sum, self.update)
         return self.pick(*moves)(x)
 
 

@@ -8,12 +8,12 @@ import nautilus
 from benchmarks.accuracy import judge
 from nautilus.ir.link import link
 from nautilus.schedules.stage import SHORTEST_LOOP
-from tests.schedules.picking import interpreted, looping, loops, unpruned
+from tests.schedules.picking import interpreted, looping, loops, steps_run, unpruned
 from tests.schedules.running import searched, spaces_of
 
 # In bfloat16 the kernels around matrix products go to the CUDA generator.
 in_both_types = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-MOST_BLOCKS = 300  # the interpreter takes a millisecond or two for each
+MOST_STEPS = 400  # the interpreter takes a millisecond or two for each
 
 
 class Draw:
@@ -84,10 +84,7 @@ class Machine:
             decisions = {space: looping(plan, split) for space, plan in plans.items()}
             choices = [choice for decision in decisions.values() for choice in decision.choices]
             schedule = link(program, pieces, decisions)
-            if (
-                any(loops(choice, split) for choice in choices)
-                and sum(k.blocks for k in schedule.kernels) <= MOST_BLOCKS
-            ):
+            if any(loops(choice, split) for choice in choices) and steps_run(schedule) <= MOST_STEPS:
                 yield str(choices), interpreted(schedule)(*(by_name[value.name] for value in program.inputs))
 
     def check(self, fn, *args, sums=False):

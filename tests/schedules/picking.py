@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from nautilus import codegen, runtime
 from nautilus.ir.space import Decision, Setting
+from nautilus.ir.tile import Loop
 from nautilus.schedules.stage import StageSearch
 from nautilus.schedules.targets import DEFAULT
 
@@ -48,6 +49,17 @@ def at_random(plan, chance, samples=4):
         return max(members, key=lambda choice: tile_sum(choice, "i"))
 
     return Decision(plan, tuple(map(choose, plan.stages)))
+
+
+def steps_run(schedule):
+    """Blocks times the steps of their loops, which is what a CPU's time goes by."""
+    size = schedule.bucket.typical
+
+    def steps(kernel, body):
+        loops = (statement for statement in body if isinstance(statement, Loop))
+        return 1 + sum(size(s.axis.size) / kernel.tiles[s.axis] * steps(kernel, s.body) for s in loops)
+
+    return sum(size(kernel.blocks) * steps(kernel, kernel.body) for kernel in schedule.kernels)
 
 
 def interpreted(schedule):
