@@ -29,24 +29,29 @@ def partition(program: Program) -> list[Program | View | Call]:
     stored = stored_tensors(program, steps)
     inline = Inliner()
     parts: list[Part] = []
+    aliased = set[Tensor]()  # memory that has two names by now
     for step in steps:
         if isinstance(step, Update):
             index = tuple(map(inline, step.index))
             for member in _safe_update(replace(step, index=index, body=inline(step.body), mask=inline(step.mask))):
-                _place(member, parts, program.bucket)
+                _place(member, parts, aliased, program.bucket)
         elif not isinstance(step, Definition):
             parts.append(step)
+            aliased.update(step.reads, step.writes)
         elif step.tensor not in stored:
             inline.bodies[step.tensor] = replace(step, body=inline(step.body))
         else:
-            _place(replace(step, body=inline(step.body)), parts, program.bucket)
+            _place(replace(step, body=inline(step.body)), parts, aliased, program.bucket)
     return [region_of(part, program) if isinstance(part, list) else part for part in parts]
 
 
-def _place(step: Member, parts: list[Part], bucket: Bucket) -> None:
+def _place(step: Member, parts: list[Part], aliased: set[Tensor], bucket: Bucket) -> None:
     """Add `step` to a recent group whose kernel it can share, or else start a new one."""
     for part in parts[: -FARTHEST_SIBLING - 1 : -1]:
         if isinstance(part, Call):
+            break
+        members = [*part, step] if isinstance(part, list) else [step]
+        if any(isinstance(member, Update) and member.tensor in aliased for member in members):
             break
         if isinstance(part, list):
             joining = _reading_through(part, step) if isinstance(step, Definition) else step

@@ -1,17 +1,24 @@
 """How whole models are cut into regions."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from nautilus.frontend import trace
-from nautilus.ir.algebra import Definition, Program, Update
+from nautilus.ir.algebra import Definition, Program, Update, View, axes_of
+from nautilus.ir.build import load
+from nautilus.ir.expr import Tensor
 from nautilus.schedules.regions import partition, region_key
 from tests.frontend.lifting import assert_lifts
 from tests.frontend.scheduling import Scheduled, Staged
 
-pytest.importorskip("transformers")
 
-from benchmarks.model_cases import CASES
+def model_case(name, *args, **settings):
+    pytest.importorskip("transformers")
+    from benchmarks.model_cases import CASES
+
+    return CASES[name](*args, **settings)
 
 
 def regions(function, *args):
@@ -20,7 +27,7 @@ def regions(function, *args):
 
 
 def model_regions(name, layers, **settings):
-    case = CASES[name]("meta", torch.bfloat16, num_hidden_layers=layers, **settings)
+    case = model_case(name, "meta", torch.bfloat16, num_hidden_layers=layers, **settings)
     return regions(case.step, *case.args)
 
 
@@ -106,11 +113,25 @@ def test_steps_that_share_a_kernel_see_the_values_that_eager_sees(function):
     assert_lifts(function, *(torch.randn(40, 40) for _ in range(3)), runner=Scheduled)
 
 
+def test_an_update_keeps_its_place_among_reads_of_its_memory_under_another_name():
+    x, before, after = (Tensor.dense(name, [8], torch.float32) for name in ("x", "before", "after"))
+    alias, (i,) = replace(x, name="alias"), axes_of([8])
+    mirrored = load(alias, [7 - i])
+    steps = (
+        View(alias, x),
+        Definition(before, mirrored),
+        Update(x, (i,), (i,), load(x, [i]) + 1),
+        Definition(after, mirrored),
+    )
+    parts = partition(Program("f", (x,), steps, (before, after)))
+    assert [[step.tensor for step in part.steps] for part in parts[1:]] == [[before], [x], [after]]
+
+
 @pytest.mark.parametrize(("name", "runner"), [("decode_b1", Scheduled), ("decode_b8", Staged)])
 def test_the_schedule_of_a_decode_step_is_right(name, runner):
     sizes = {"hidden_size": 128, "intermediate_size": 640, "num_attention_heads": 4, "num_key_value_heads": 2}
     sizes |= {"head_dim": 32, "vocab_size": 50, "num_hidden_layers": 2, "cache_length": 1030}
-    ours, theirs = (CASES[name]("cpu", torch.float32, **sizes) for _ in range(2))
+    ours, theirs = (model_case(name, "cpu", torch.float32, **sizes) for _ in range(2))
     scheduled = runner(ours.step)
     for _ in range(2):  # the second step reads what the first has cached
         torch.testing.assert_close(scheduled(*ours.args), theirs.step(*theirs.args), rtol=1e-4, atol=1e-5)
