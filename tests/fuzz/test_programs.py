@@ -14,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 SEEDED = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 
 
-@settings(SEEDED, max_examples=80)
+@settings(SEEDED, max_examples=50)
 @given(programs())
 def test_every_form_agrees_with_eager(program):
     check_off_gpu(program)

@@ -1,13 +1,18 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
+from nautilus.schedules import targets
 from tests.hazards.harness import Draw, Machine
 
 ON_THE_GPU = [pytest.param(backend, marks=pytest.mark.gpu) for backend in ("auto", "triton", "cuda")]
 
 
 @pytest.fixture(params=["interpreter", *ON_THE_GPU])
-def machine(request):
+def machine(request, monkeypatch):
+    # The interpreter runs one block at a time, so its schedules are those for a GPU of few processors.
+    monkeypatch.setattr(targets, "DEFAULT", replace(targets.DEFAULT, processors=2))
     yield Machine(request.param)
     torch._dynamo.reset()
 
