@@ -134,14 +134,15 @@ def train(model: nn.Module, batches: Tensor) -> Run:
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=100)
-    parser.add_argument("--batch", type=int, default=8)
+    gpu = torch.cuda.is_available()
+    parser.add_argument("--steps", type=int, default=100 if gpu else 3)  # interpreted kernels are slow
+    parser.add_argument("--batch", type=int, default=8 if gpu else 1)
     parser.add_argument("--effort", choices=("none", "quick", "full"), default="quick")
     parser.add_argument("--text", type=Path, help="a file whose bytes are the tokens")
     parser.add_argument("--compare", action="store_true", help="also train in eager and, on a GPU, Inductor with SDPA")
     parser.add_argument("--tiny", action="store_true", help="a toy model; with no GPU, the kernels are interpreted")
     options = parser.parse_args(arguments)
-    gpu, config = torch.cuda.is_available(), TINY if options.tiny else Config()
+    config = TINY if options.tiny else Config()
     if not gpu and not options.tiny:
         parser.error("GPT-2 small needs a CUDA GPU; --tiny runs without one")
     if options.steps < 2 or options.batch < 1:

@@ -25,6 +25,11 @@ def test_the_gradients_of_every_workload_meet_the_contract(name):
     assert_meets_contract(compiled, function, args)
 
 
+def test_layer_norm_of_rows_with_a_large_mean():
+    d, compiled = Draw("cpu", 0), nautilus.compile(suite.layer_norm, interpret=True, strict=True)
+    assert_meets_contract(compiled, suite.layer_norm, (d.normal(70, 300) + 20, d.normal(300), d.normal(300)))
+
+
 def test_float16_gradients_meet_the_contract_under_a_loss_scale():
     def scaled(q, k, v):
         return suite.causal_attention(q, k, v) * 1024
@@ -50,9 +55,16 @@ def compiled_padded():
     return nautilus.compile(padded, interpret=True, strict=True)
 
 
-@pytest.mark.parametrize("hard", [{"scale": 30}, {"scale": 100}, {"key_mean": 20}, {"value_mean": 50}], ids=str)
+@pytest.mark.parametrize("hard", [{"scale": 30}, {"key_mean": 20}, {"value_mean": 50}], ids=str)
 def test_hard_inputs_and_rows_of_padding(hard, compiled_padded):
     assert_meets_contract(compiled_padded, padded, hard_inputs(Draw("cpu", 0), 70, 16, **hard))
+
+
+def test_saturated_weights_leave_only_float32_noise_in_gradients_that_are_0(compiled_padded):
+    args = hard_inputs(Draw("cpu", 0), 70, 16, scale=100)
+    _, dq, dk, _ = with_gradients(compiled_padded, args)
+    # Each is a sum of the scale, a key or query, and the difference of two equal sums of about 16 terms.
+    assert max(dq.abs().max(), dk.abs().max()) < 16 * torch.finfo(torch.float32).eps * args[1].abs().max()
 
 
 @pytest.mark.xfail(strict=True, raises=AssertionError, reason="the output has the rounding of the weights in it")
