@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
-import torch
-
 from nautilus.ir.expr import Axis, Expr, Fetch, Map, is_map, walk
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.tile import Assign, Dot, Enter, Kernel, Loop, Statement, Store, When, expressions, statements

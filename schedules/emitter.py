@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from nautilus.ir.build import FALSE, TRUE, Rewriter, apply, joined
+from nautilus.ir.build import FALSE, TRUE, apply, joined
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, in_order, is_map, walk
 from nautilus.ir.tile import (
     Across,

@@ -25,7 +25,7 @@ SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 1
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """With a `split`, blocks share that fold's loop and store its states. A second kernel takes `merge_us` to finish."""
+    """With a `split`, blocks share that fold's loop and store its states. A second kernel finishes in `merge_us`."""
 
     backend: ClassVar[Literal["triton", "cuda"]] = "triton"
     label: ClassVar[str] = "triton"

@@ -16,7 +16,7 @@ BAND = 16  # tiles of one axis that neighbouring blocks cover, so that both oper
 def block_starts(
     family: Family, graph: Graph, tiles: Mapping[Axis, int], knobs: Mapping[str, int]
 ) -> tuple[Size, dict[Axis, Expr]]:
-    """The number of blocks, and where each one's tiles start. Neighbours share as much of what they read as they can."""
+    """The number of blocks, and where each one's tiles start. Neighbours share all the loads that they can."""
     size, axes = family.bucket.typical, graph.axes(Role.POINT, Role.TILED)
     counts = {axis: ceil_div(axis.size, tiles[axis]) for axis in axes}
     fetches = [node for node in graph.nodes if isinstance(node, Fetch)]

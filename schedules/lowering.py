@@ -89,9 +89,9 @@ class _Lowering:
             stores = [store for store in stores if axis not in store.offset.free]
         self._store(stores)
         knobs = {knob: self.knobs[knob] for knob in GENERATOR_KNOBS if knob in self.knobs}
-        body = tidied(self.out.scopes[0].body)
+        whole = tidied(self.out.scopes[0].body)
         tensors, backend = tuple(self.tensors), self.family.backend
-        return Kernel(name, tensors, self.tiles, blocks, body, knobs, backend, notes, self.member)
+        return Kernel(name, tensors, self.tiles, blocks, whole, knobs, backend, notes, self.member)
 
     def _store(self, stores: list[Store]) -> None:
         ready = []
@@ -174,8 +174,8 @@ class _Lowering:
             out.bind({state.var: new})
             updates.append(Assign(var, new))
         self._store(self.graph.riders(fold))
-        for update in updates:
-            out.emit(update)
+        for statement in updates:
+            out.emit(statement)
 
     def _stretches(self, fold: Fold) -> list[tuple[Expr, Expr, Mapping[Expr, Expr]]]:
         """Loops that together cover the tiles that can matter. Only the ones at an edge pay for the masks."""

@@ -61,7 +61,7 @@ def derive(
     varying: frozenset[sympy.Symbol],
     parameters: frozenset[sympy.Symbol],
 ) -> Repair | None:
-    """A proved repair, or None. `shifts` pairs each centred value with its δ; `varying` is all that runs with the sum."""
+    """A proved repair, or None. `shifts` pairs each centred value with its δ; `varying` runs with the sum."""
     finish = _separated(summand, varying, parameters)
     moved: dict[sympy.Expr, Combination] = {}
     pending = list(finish)

@@ -19,9 +19,10 @@ GROUP_ROWS = 64
 
 @dataclass(frozen=True, eq=False)
 class Specialised(CudaFamily):
-    """Its knobs: `overlap` runs a sum's products one step late, `turns` has warpgroups take turns on the tensor cores,
-    `lazy` lets a reference lag, `narrow` rounds a product that waits for another, and `cluster` blocks share their loads.
-    Blocks persist if `run` gives them tiles in runs.
+    """Its knobs: `overlap` runs a sum's products one step late, and `turns` has warpgroups take turns at products.
+
+    `lazy` lets a reference lag, `narrow` rounds a product that waits for another, and `cluster` blocks share their
+    loads. Blocks persist if `run` gives them tiles in runs.
     """
 
     label: ClassVar = "cuda groups"

@@ -46,6 +46,7 @@ def merging_nest(nest: Nest, fold: Fold, parts: int) -> Nest:
     values: dict[Expr, Expr] = {state.old: fetch(*_partial(state, part)) for state in fold.states}
     for state in fold.states:
         values[state.var] = reduce(state.reducer, part, replaced(state.carried, values))
-    merged: Rewriter = Rewriter(lambda node: merged(fold.results[node]) if node in fold.results else values.get(node))
+    results: dict[Expr, Expr] = dict(fold.results.items())
+    merged: Rewriter = Rewriter(lambda node: merged(results[node]) if node in results else values.get(node))
     rest = tuple(store for store in nest.stores if fold.axis not in store.offset.free)
     return Nest(tuple(axis for axis in nest.axes if axis is not fold.axis), rest).mapped(merged)

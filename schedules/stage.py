@@ -26,8 +26,8 @@ from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import region_key
 from nautilus.schedules.specialised import Specialised, SpecialisedModel
 from nautilus.schedules.split import merging_nest, partial_graph, splittable
-from nautilus.schedules.warpwise import Warpwise, WarpwiseModel
 from nautilus.schedules.twins import Twin, agree, bodies, twins
+from nautilus.schedules.warpwise import Warpwise, WarpwiseModel
 
 SHORTEST_LOOP, LONGEST_WHOLE, LONGEST_WHOLE_PRODUCT = 64, 2**19, 1024
 MOST_FAMILIES, MOST_SIZES_VARIED = 60, 3
@@ -86,13 +86,12 @@ class NestSearch:
                     best = min(best, members[0].estimate_us)
                 elif family.name not in self.families:
                     self.pruned.append(f"family [{family.name}] does not fit in registers or shared memory")
-        if self.setting.backend == "cuda":
-            # Triton's kernels stay at the end, for when the generator turns down every one of its own.
-            own = [choice for choice in found if self.families[choice.family].backend == "cuda"]
-            spare = sorted((c for c in found if c not in own), key=lambda choice: choice.estimate_us)[:1]
-            if own:
-                return [*self._contenders(own), *(replace(c, estimate_us=c.estimate_us * SPARE) for c in spare)]
-        return self._contenders(found)
+        own = [choice for choice in found if self.families[choice.family].backend == "cuda"]
+        kept = self._contenders(own if own and self.setting.backend == "cuda" else found)
+        # Triton's best stays at the end, for when the CUDA generator turns down every one of its own.
+        plain = (choice for choice in found if self.families[choice.family].backend == "triton")
+        spare = min(plain, key=lambda choice: choice.estimate_us, default=None)
+        return [*kept, replace(spare, estimate_us=spare.estimate_us * SPARE)] if spare and spare not in kept else kept
 
     def _contenders(self, found: list[Choice]) -> list[Choice]:
         best = min((choice.estimate_us for choice in found), default=0.0)

@@ -1,6 +1,7 @@
 """The GPUs that Nautilus builds for, as data."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -34,7 +35,7 @@ def named(name: str) -> Target:
 
 def of_device(device: torch.device) -> Target:
     """The nearest known architecture, with this card's own counts and limits."""
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     capability = card.major, card.minor
     older = [target for target in TARGETS.values() if target.capability <= capability]
     if not older:

@@ -18,6 +18,7 @@ from nautilus.ir.tile import (
     Statement,
     Store,
     Var,
+    When,
     expressions,
     rebuilt,
     statements,
@@ -146,7 +147,7 @@ class _Arranger:
             node = Map(node.op, args, node.dtype) if isinstance(node, Map) else node.with_args(args)
             return named(node, "part") if isinstance(node, Dot | Collapse) and not whole else node
 
-        if isinstance(statement, Loop):
+        if isinstance(statement, Loop | When):
             statement = replace(statement, body=self.body(statement.body, in_loop=True))
         elif isinstance(statement, Assign | Store):
             fresh = isinstance(statement, Assign) and statement.var.axes <= statement.value.free
@@ -155,7 +156,7 @@ class _Arranger:
 
     def _products_apart(self, body: list[Statement]) -> list[Statement]:
         """Products that need only loads go first, and accumulating ones last, with all other work between."""
-        if any(isinstance(statement, Loop | Store) for statement in body):
+        if any(isinstance(statement, Loop | When | Store) for statement in body):
             return body
 
         def rank(statement: Statement) -> int:
@@ -201,7 +202,7 @@ def loads_first(kernel: Kernel) -> Kernel:
         result: list[Statement] = []
         for statement in body:
             place = len(result)
-            if isinstance(statement, Loop):
+            if isinstance(statement, Loop | When):
                 statement = replace(statement, body=hoisted(statement.body))
             elif isinstance(statement, Assign) and isinstance(statement.value, Fetch):
                 while place and passes(statement, result[place - 1]):

@@ -30,7 +30,7 @@ class _Flight:
 
 @dataclass(frozen=True)
 class _Late:
-    """A sum that is one step behind. `tile` holds its right operand, which is `kept` if the step before also used it."""
+    """A sum that is one step behind. `tile` holds its right operand, `kept` if the step before also used it."""
 
     statement: Assign
     pairs: str

@@ -18,7 +18,7 @@ from nautilus.errors import Unsupported
 from nautilus.ir.build import Rewriter
 from nautilus.ir.expr import Axis, Expr, Fetch, walk
 from nautilus.ir.sizes import exact_quotient, power_of_two_above
-from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Loop, Statement, Store, Var, When, expressions, statements
+from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Loop, Statement, Store, When, expressions, statements
 
 GROUP_THREADS, GROUP_ROWS, WARP_ROWS, DEPTH = 128, 64, 16, 16  # of one warpgroup, one warp and one instruction
 WIDEST_SPAN, MOST_LINES, ALIGNMENT, SHARED_BYTES = 128, 256, 1024, 227 * 1024

@@ -71,9 +71,8 @@ class Expr:
         label = zlib.crc32(f"{cls.__name__}{dtype}{node._label()}".encode())
         node.order = hash((label, *(arg.order for arg in args)))
         with _interning:
-            node = _interned.setdefault(key, node)
-        assert node is not None
-        return node
+            first: Self = _interned.setdefault(key, node)
+        return first
 
     def _own_axes(self) -> frozenset[Axis]:
         return frozenset()

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 from nautilus import codegen
 from nautilus.codegen import Resources
@@ -97,7 +97,11 @@ class Builder:
         """The cost model's first choice that builds, or one soon after it that does not spill."""
         working: list[Build] = []
         failure: BaseException | None = None
-        for choice in islice(_fallbacks(c for c in stage.choices if not barred(stage, c)), MOST_TRIES):
+        allowed = (choice for choice in stage.choices if not barred(stage, choice))
+        portable = (
+            choice for choice in stage.choices if choice.family.startswith("triton") and not barred(stage, choice)
+        )
+        for choice in chain(islice(_fallbacks(allowed), MOST_TRIES), islice(portable, 1)):
             build = self.start(stage, choice)
             if isinstance(build.failure, Lost) and not isinstance(self.workers, Inline):
                 log.warning("building in this process from here on, since %s", build.failure)

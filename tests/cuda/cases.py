@@ -111,7 +111,10 @@ def scheduled(fn, args, rows, tile, knobs):
         wanted = {name: value for name, value in knobs.items() if name != "split" or name in choice.knobs}
         return replace(choice, knobs={**choice.knobs, "cluster": 1, "longest_first": 0, **tiles, **wanted})
 
-    plans = {space: unpruned(space.plans[0], "cuda") for space in spaces_of(pieces)}
+    plans = {
+        space: unpruned(max(space.plans, key=lambda plan: fn is suite.nearest_centroid and len(plan.stages)), "cuda")
+        for space in spaces_of(pieces)
+    }
     decisions = {s: Decision(plan, tuple(map(forced, plan.stages))) for s, plan in plans.items()}
     schedule = link(program, pieces, decisions)
     assert any("turns" in kernel.knobs for kernel in schedule.kernels)

@@ -40,10 +40,11 @@ class _Emulated:
         self.kernel = kernel
         source = kernel.source.replace(header("hardware"), HARDWARE)
         source = re.sub(r"DEVICE void (product_(\w+?)_(\d+)_(\w)(\w))\(.*?\n}", _emulated_product, source, flags=re.S)
+        arguments = ", ".join(f"Any{{args[{n}]}}" for n in range(len(kernel.kinds) + 1))
         source += f"""
             struct Any {{ void* at; template <class T> operator T() const {{ return *(T*)at; }} }};
             extern "C" const char* run(u32 grid, void** args) {{
-              kernel_ = [=] {{ {kernel.name}({", ".join(f"Any{{args[{n}]}}" for n in range(len(kernel.kinds) + 1))}); }};
+              kernel_ = [=] {{ {kernel.name}({arguments}); }};
               return launch_(grid, {kernel.cluster}, {kernel.threads}, {kernel.shared_bytes});
             }}"""
         with tempfile.TemporaryDirectory() as folder:

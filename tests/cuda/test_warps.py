@@ -25,7 +25,7 @@ def signed_bytes(x, w, scale):
 
 
 def fraction_of_ties(x):
-    return (x == x.amax(-1, keepdim=True)).sum(-1, dtype=torch.int32), x.argmax(-1)
+    return (x == x.amax(-1, keepdim=True)).sum(-1, dtype=torch.int32) / x.shape[-1], x.argmax(-1).float()
 
 
 def _bytes(d):
