@@ -1,5 +1,6 @@
 """Handing a user's function to Dynamo, and handing back the errors that the user expects."""
 
+import sys
 import warnings
 from collections.abc import Callable
 from itertools import count
@@ -72,4 +73,9 @@ def _own_frame(entry_callee: Callable[..., Any]) -> Callable[..., Any]:
         return entry_callee(*entry_args, **entry_kwargs)
 
     code = entry.__code__.replace(co_name=f"nautilus_entry_{next(_entries)}")
-    return FunctionType(code, {"__name__": __name__, "__builtins__": __builtins__}, closure=entry.__closure__)
+    # Dynamo 2.11 looks for a callee's globals in the module of their `__name__`, unless they are also the caller's.
+    # Those of a function from `exec` or `runpy` are not there.
+    scope = getattr(getattr(entry_callee, "forward", entry_callee), "__globals__", {})
+    if not scope or scope is getattr(sys.modules.get(scope.get("__name__", "")), "__dict__", None):
+        scope = {"__name__": __name__, "__builtins__": __builtins__}
+    return FunctionType(code, scope, closure=entry.__closure__)

@@ -167,3 +167,10 @@ def test_host_numbers_constants_and_autocast_on_a_gpu():
         args = torch.randn(1, 2, 70, 64, device="cuda", requires_grad=True), torch.tensor(0.5), factor
         ours, theirs = (observed(f, copied(args)) for f in (compiled, function))
         torch.testing.assert_close(ours, theirs, rtol=3e-2, atol=3e-2)
+
+
+@pytest.mark.parametrize("module", [__name__, "<run_path>"])
+def test_a_function_whose_globals_are_no_modules_reads_its_own(module):
+    scope = {"__name__": module, "INTERPRETED": 3}
+    exec("def scaled(x): return x * INTERPRETED", scope)
+    assert nautilus.compile(scope["scaled"], **INTERPRETED)(torch.ones(2)).tolist() == [3, 3]
