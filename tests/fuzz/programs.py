@@ -11,7 +11,7 @@ import torch.nn.functional as F
 def namespace(device="cpu"):
     """What the source of a program may name."""
     types = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32, "f64": torch.float64}
-    return {"__name__": __name__, "torch": torch, "F": F, "inf": math.inf, "device": device, **types}
+    return {"torch": torch, "F": F, "inf": math.inf, "device": device, **types}
 
 
 @dataclass(frozen=True)
