@@ -16,6 +16,7 @@ FEWEST_INDICES, MOST_POINTS = 3, 1 << 18
 PRODUCT_DISCOUNT = 32  # a term of a matrix product costs this much less than an element of any other value
 # Work is counted in elements. A sample is cut down towards the first figure, and refused beyond the second.
 WORK = {"cuda": (1 << 27, 1 << 35), "cpu": (1 << 21, 1 << 29)}
+EDGE = 2.0**26  # within this factor of the ends of a type's range, the order of operations decides what is left
 Lengths = Mapping[Axis, int]
 
 
@@ -108,6 +109,9 @@ class Rough(Exact):
 
     `unit` is the relative rounding of a term. Two evaluators of opposite `sign` move each value both ways, so between
     them they show how ill-conditioned a result is, and which comparisons and roundings may fall either way.
+
+    Redrawn inputs need not fit one another as a saved maximum fits its scores, so values do reach the ends of their
+    range. There the hardware flushes to 0, and a sum may overflow before its scale is applied. One evaluator does both.
     """
 
     def __init__(self, memory: Memory, unit: float, sign: int) -> None:
@@ -121,11 +125,18 @@ class Rough(Exact):
 
     def _map(self, expr: Map, args: list[torch.Tensor]) -> torch.Tensor:
         value = super()._map(expr, args)
-        return self._moved(value, 2 * torch.finfo(value.dtype).eps * value) if OPERATORS[expr.op].special else value
+        if not OPERATORS[expr.op].special:
+            return value
+        limits = torch.finfo(value.dtype)
+        if self._sign < 0:
+            value = torch.where(value.abs() < EDGE * limits.smallest_normal, 0 * value, value)
+        return self._moved(value, 2 * limits.eps * value)
 
     def _part(self, expr: Reduce, values: list[torch.Tensor], at: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if expr.op != "sum" or not expr.dtype.is_floating_point:
             return super()._part(expr, values, at)
+        if expr.operands == torch.float16 and len(values) == 2:  # its range is narrow enough to matter
+            values = [value.half() for value in values]
         # In float64, so that neither PyTorch's matmul precision nor an overflowing square has a say.
         wide = [value.double() for value in values]
         return *super()._part(expr, wide, at), *super()._part(expr, [value * value for value in wide], at)
@@ -137,5 +148,7 @@ class Rough(Exact):
         # The tensor cores truncate, so their error grows with the number of steps and not with its root.
         outer = is_product_sum(expr) and expr.body.args[0].free != expr.body.args[1].free
         drift = torch.finfo(expr.dtype).eps * max(4, length / 16 if outer else math.sqrt(length) / 2) * total.abs()
-        scatter = self._unit * columns[1].sum(0).sqrt() if expr.op == "sum" else 0
-        return self._moved(total, drift + scatter).to(expr.dtype)
+        terms = columns[1].sum(0).sqrt() if expr.op == "sum" else torch.zeros_like(total)
+        if self._sign < 0:
+            total = torch.where(EDGE * terms > torch.finfo(expr.dtype).max, total * math.inf, total)
+        return self._moved(total, drift + self._unit * terms).to(expr.dtype)

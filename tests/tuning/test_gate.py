@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -80,6 +81,31 @@ def test_a_subtle_fault_is_caught_where_eager_passes(function, faulty, complaint
     gate = gate_of(function, torch.randn(6, 300))
     assert gate.complaint(into_empty(function)) is None
     assert re.search(complaint, gate.complaint(into_empty(faulty)))
+
+
+def weighted(q, k, v, peak):
+    """As in a backward pass, where the maximum is an input and the scale can wait until after the sum."""
+    weights = torch.exp2((q @ k.mT).float() - peak).tril()
+    return (weights * 0.01).to(v.dtype) @ v
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_flushing_and_overflow_at_the_ends_of_the_range_are_no_fault(dtype):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(32, 40, 4, dtype=dtype) for _ in range(3))
+    searched = Searched(weighted, q, k, v, torch.randn(32, 40, 1))
+    region, memory = searched.spaces[0].program, Memory(searched.program.inputs, searched.args)
+    gate = Gate(region, arguments(region, memory), "ieee", memory.device)
+
+    def kernel(diagonal, *args):
+        q, k, v, peak = (args[[t.name for t in region.inputs].index(n)].float() for n in ("q", "k", "v", "peak"))
+        weights = torch.exp2(q @ k.mT - peak).tril(diagonal)
+        weights = torch.where(weights < 2.0**-126, 0, weights)
+        before, after = (0.01, 1) if dtype == torch.float16 else (1, 0.01)
+        return [((weights * before).to(dtype).float() @ v * after).to(dtype)]
+
+    assert gate.complaint(partial(kernel, 0)) is None
+    assert "on fresh inputs" in gate.complaint(partial(kernel, 1))
 
 
 def test_one_unwritten_element_is_caught_even_outside_the_sample():
