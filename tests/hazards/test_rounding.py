@@ -49,10 +49,10 @@ def test_long_sums_accumulate_in_float32(check, draw):
     check(lambda x: (x.sum(0), x.mean(), x.T @ x), x)
 
 
-def test_casts_that_the_user_wrote_keep_their_rounding(check, draw):
+@pytest.mark.parametrize("narrow", [torch.float16, torch.bfloat16, torch.float8_e5m2, torch.int32], ids=str)
+def test_casts_that_the_user_wrote_keep_their_rounding(check, draw, narrow):
     def fn(x):
-        narrow = x.half().float(), x.bfloat16().float(), x.to(torch.float8_e5m2).float(), x.int().float()
-        return [(x - rounded).abs().sum(-1) for rounded in narrow]
+        return (lost := x - x.to(narrow).float()), lost.abs().sum(-1)
 
     check(fn, draw.normal(3, 131, scale=200))
 
