@@ -14,6 +14,8 @@ _PLAIN, _SPECIAL = 2, 8
 def operator_cost(op: str) -> int:
     if op == "exp":
         return _SPECIAL + _PLAIN + 1  # a multiplication and exp2, and the scheduler should see them as such
+    if op == "expm1":
+        return operator_cost("exp") + 8 * _PLAIN  # with a series for small operands
     return _SPECIAL if OPERATORS[op].special else _PLAIN
 
 

@@ -16,7 +16,7 @@ from nautilus.ir.sizes import Bucket
 from nautilus.rewrites.patterns import OPERAND_TYPES, REDUCTIONS
 from nautilus.rewrites.traits import Analysis, Trait
 
-ARITHMETIC = {"add": 2, "sub": 2, "mul": 2, "div": 2, "neg": 1, "exp": 1, "exp2": 1, "where": 3}
+ARITHMETIC = {"add": 2, "sub": 2, "mul": 2, "div": 2, "neg": 1, "exp": 1, "exp2": 1, "expm1": 1, "where": 3}
 GUARDED = {"mul_nonzero": 2, "div_nonzero": 2}
 OTHER = {"other1": 1, "other2": 2, "other3": 3}  # any other operator: no rule looks into it, but its operands change
 MAX_AXES = 62  # a set of axes is the bits of one i64

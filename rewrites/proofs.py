@@ -118,6 +118,8 @@ class _Meaning:
 
     def _apply(self, op: str, args: list[Value]) -> Value:
         op = op.removesuffix("_nonzero")  # the guard changes nothing while the divisor is not 0
+        if op == "expm1":
+            return self._apply("sub", [self._apply("exp", args), Value(z3.RealVal(1))])
         if op == "div":
             self.encoder.facts.append(args[1].real != 0)
         real = self.encoder.apply(op, [arg.real for arg in args], torch.float32, torch.float32)

@@ -87,7 +87,7 @@ def prelude() -> str:
         _inherits("sub", "ab", _SIGNLESS),
         _inherits("mul", "ab", signed | Trait.UNIT),
         *(_inherits(op, "ab", signed) for op in ("div", *GUARDED)),
-        *(_inherits(op, "a", Trait.DIRECT | Trait.INDEXED) for op in ("neg", "exp", "exp2")),
+        *(_inherits(op, "a", Trait.DIRECT | Trait.INDEXED) for op in ("neg", "exp", "exp2", "expm1")),
         _inherits("where", "pab", signed | Trait.UNIT | _FITS | Trait.CAPPED | Trait.FLOORED),
         *(_inherits(op, "a", Trait.TAME | Trait.NONNEGATIVE if op == "sum" else Trait(0)) for op in REDUCTIONS),
         *_half_traits(),

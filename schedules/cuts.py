@@ -10,6 +10,7 @@ from nautilus.ir.algebra import Definition, Program, Update, axes_of
 from nautilus.ir.build import Rewriter, load, substitute, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
 from nautilus.ir.space import Variant
+from nautilus.schedules.fusion import fuse
 from nautilus.schedules.products import is_contraction, stored_value
 from nautilus.schedules.regions import Member, can_share_kernel, region_of
 
@@ -35,21 +36,23 @@ class Cuts:
         steps = [step for step in region.steps if isinstance(step, Definition | Update)]
         self.steps = [replace(step, body=term) for step, term in zip(steps, variant.terms, strict=True)]
         self.types: dict[Expr, torch.dtype] = {}
-        groups: dict[object, dict[Expr, None]] = {}
+        cuts: dict[Cut, None] = {}
+        loops: dict[object, list[Reduce]] = {}
         for node in (node for node in walk(*variant.terms) if isinstance(node, Reduce)):
             product = is_contraction(node)
             # Eager stores a product, and its operands, in their 16-bit type. A rewritten one might overflow float16.
             narrow = node.operands if product and (node.operands != torch.float16 or not variant.rules) else None
             for operand in node.body.args if product and is_map(node.body, "mul") else ():
                 if operand.free and not isinstance(stored_value(operand), Load | Reduce):
-                    groups[operand] = {self._offer(operand, narrow): None}
+                    cuts[self._offer(operand, narrow),] = None
             # A whole result is cut from its store only where that widens it, which cuBLAS does not do.
             widened = [step.tensor.dtype for step in self.steps if step.body is node] == [node.dtype]
             if node not in variant.terms or (narrow and widened):
-                group = groups.setdefault(node if product else (node.axis.size, node.free), {})
-                group[self._offer(node, narrow)] = None
+                self._offer(node, narrow)
+                loops.setdefault(node if product else (node.axis.size, node.free), []).append(node)
+        for members in (members for alike in loops.values() for members in _passes(alike)):
+            cuts[tuple(dict.fromkeys(canonical(member)[0] for member in members))] = None
         place = {value: n for n, value in enumerate(self.types)}
-        cuts = dict.fromkeys(tuple(group) for group in groups.values())
         self.candidates: list[Cut] = sorted(cuts, key=lambda cut: max(map(place.__getitem__, cut)))
 
     def _offer(self, node: Expr, narrow: torch.dtype | None) -> Expr:
@@ -74,6 +77,17 @@ class Cuts:
         while any(name == tensor.name for step in self.steps for tensor in (*step.reads, *step.writes)):
             name += "_"
         return Tensor.dense(name, (axis.size for axis in in_order(value.free)), self.types[value])
+
+
+def _passes(alike: list[Reduce]) -> list[list[Reduce]]:
+    """Reductions of one length, in dependency order, by their passes. One that has no repair starts another."""
+    axis, passes = Axis("j0", alike[0].axis.size), [alike[:1]]
+    for member in alike[1:]:
+        waits = not set(passes[-1]).isdisjoint(walk(member.body))
+        if waits and fuse([*passes[-1], member], axis) is None:
+            passes.append([])
+        passes[-1].append(member)
+    return passes
 
 
 def _reading(stored: Mapping[Expr, Tensor]) -> Rewriter:

@@ -12,15 +12,15 @@ import torch
 
 from nautilus.ir.algebra import Definition, Step, View, axes_of
 from nautilus.ir.build import Rewriter, apply, cast, const, load, reduce, substitute, where, widen
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, tensors_read
-from nautilus.ir.sizes import ceil_div, contiguous_strides, normal, product
+from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, tensors_read, walk
+from nautilus.ir.sizes import ceil_div, contiguous_strides, exact_quotient, normal, product
 from nautilus.schedules.chains import WIDEST_RESULT
 from nautilus.schedules.cuts import canonical
 from nautilus.schedules.products import stored_value
 from nautilus.training.joint import Joint, reduces
 from nautilus.training.placement import gathered
 
-MOST_CHUNKS = 16
+MOST_CHUNKS, VECTOR_BYTES = 16, 16
 WHOLE_TILES, ALIGNED = 256, 64  # in elements: what the length of a chunk, and the stride of its rows, is a multiple of
 
 
@@ -79,23 +79,41 @@ class _Chunks:
         across = typical(product(axis.size for axis in self.axes)) // self.length
         budget = sum(typical(tensor.numel) for tensor in tensors_read(value))
         self.width = WHOLE_TILES * int(ceil_div(max(budget // across, ceil_div(self.length, MOST_CHUNKS)), WHOLE_TILES))
-        self.starts = range(0, self.length, self.width)
+        self.width = min(self.width, self.length)
+        # A ragged chunk is slow to store. Where the others may then start anywhere, it goes first and is stored whole.
+        self.overlap = -self.length % self.width if self._starts_anywhere() else 0
+        self.starts = [max(start, 0) for start in range(-self.overlap, self.length, self.width)]
+        self.ends = [*self.starts[1:], self.length]
         self.name = products[0].step.tensor.name
         self.made: list[Step] = []
+
+    def _starts_anywhere(self) -> bool:
+        """Whether a view along the cut axis is aligned for vector loads at any start."""
+        terms = [(self.value, self.axes[self.dim]), *((p.other, p.axes[self.dim]) for p in self.products)]
+        return all(
+            exact_quotient(stride * node.dtype.itemsize, VECTOR_BYTES) is not None
+            for term, whole in terms
+            for node in walk(term)
+            if isinstance(node, Load)
+            for index, stride in zip(node.args, node.tensor.strides, strict=True)
+            if index is whole
+        )
 
     def steps(self) -> list[Step]:
         origin = self.products[0].step.origin
         table = Tensor.dense(self.joint.fresh(f"{self.name}_starts"), (len(self.starts), ALIGNED), torch.int32)
-        self.made.append(Definition(table, cast(axes_of(table.shape)[0] * self.width, torch.int32), origin))
+        starts = apply("max", axes_of(table.shape)[0] * self.width - self.overlap, 0)
+        self.made.append(Definition(table, cast(starts, torch.int32), origin))
         parts: dict[Tensor, list[Tensor]] = defaultdict(list)
-        for number, start in enumerate(self.starts):
+        for number, (start, end) in enumerate(zip(self.starts, self.ends, strict=True)):
             first = load(self._view(Tensor.dense(table.name, (), table.dtype), table, number * ALIGNED), ())
             shape = [min(self.width, self.length - start) if d == self.dim else a.size for d, a in enumerate(self.axes)]
             padded = contiguous_strides([*shape[:-1], ALIGNED * ceil_div(shape[-1], ALIGNED)])
             chunk = Tensor(self.joint.fresh(f"{self.name}_operand"), tuple(shape), self.dtype, padded)
             body = self._window(self.value, self.axes[self.dim], axes_of(shape)[self.dim], start, first)
             self.made.append(Definition(chunk, body, origin))
-            chunk = self._view(chunk, chunk, 0)
+            shape[self.dim] = end - start
+            chunk = self._view(replace(chunk, shape=tuple(shape)), chunk, 0)
             for member in self.products:
                 done = parts[member.step.tensor]
                 done.append(self._part(member, chunk, start, first, done[-1] if done else None))
@@ -145,7 +163,7 @@ class _Chunks:
             step, whole = member.step, member.axes[self.dim]
             if whole is not member.total.axis:
                 body = const(0, step.body.dtype)
-                for start, part in reversed(list(zip(self.starts, parts[step.tensor], strict=True))):
+                for start, end, part in reversed(list(zip(self.starts, self.ends, parts[step.tensor], strict=True))):
                     element = widen(load(part, (axis - start if axis is whole else axis for axis in step.axes)))
-                    body = where(whole < start + self.width, element, body)
+                    body = where(whole < end, element, body)
                 yield replace(step, body=body)

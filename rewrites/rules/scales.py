@@ -31,6 +31,18 @@ def base_two(x: Term) -> Iterator[Rewrite]:
 
 
 @rule()
+def restore_one(p: Mask, a: Term, x: Term) -> Iterator[Rewrite]:
+    """where(p, a, eˣ − 1) + 1 = where(p, a + 1, eˣ), which needs no series for small x and cancels nothing."""
+    for shifted, plain in (
+        (call("expm1", x), call("exp", x)),
+        (where(p, a, call("expm1", x)), where(p, a + 1, call("exp", x))),
+        (where(p, call("expm1", x), a), where(p, call("exp", x), a + 1)),
+    ):
+        for left in (call("add", shifted, 1), call("add", 1, shifted)):
+            yield rewrite(left, to=plain)
+
+
+@rule()
 def reciprocal(x: Term, k: Number) -> Iterator[Rewrite]:
     """x/k = x·(1/k) for a constant k."""
     yield rewrite(x / k, to=x * (1 / k), floats=[in_range(k), in_range(1 / k)])
@@ -89,6 +101,7 @@ def scale_past_bias(x: Term, slope: Term, place: Term, k: Number) -> Iterator[Re
 
 RULES = (
     base_two,
+    restore_one,
     reciprocal,
     merge_scales,
     scale_last,

@@ -176,3 +176,9 @@ def test_siblings_join():
     assert_same_values(total(j, x * w) + total(j, x * other))
     halves = [total(j, cast(cast(x, F16), F32) * data(name, j, e, dtype=F16), F16) for name in "ab"]
     assert operators(best(halves[0] + halves[1]))[-1] == "add"
+
+
+def test_elu_plus_one_needs_no_series():
+    term = total(j, (where(x > 0, x, apply("expm1", x)) + 1) * w)
+    assert "exp2" in operators(best(term)) and "expm1" not in operators(best(term))
+    assert_same_values(term)

@@ -140,17 +140,17 @@ def test_weights_that_are_returned_get_their_own_gradient():
     evaluated(lambda q, k, v: (plain(q, k, v), scores(q, k).softmax(-1)), qkv())
 
 
-@pytest.mark.parametrize("reduction", ["none", "mean"])
-def test_a_wide_loss_goes_chunk_by_chunk(reduction, monkeypatch):
+@pytest.mark.parametrize(("reduction", "biased"), [("none", True), ("mean", False)])
+def test_a_wide_loss_goes_chunk_by_chunk(reduction, biased, monkeypatch):
     monkeypatch.setattr("nautilus.training.chunks.WIDEST_RESULT", 4)
     d = Draw("cpu", 0)
     target = d.integers(700, 50)
-    target[:3] = torch.tensor([-100, 699, 256])
+    target[:6] = torch.tensor([-100, 699, 255, 256, 187, 188])
 
-    def loss(x, w, bias, target):
+    def loss(target, x, w, bias=None):
         return F.cross_entropy(F.linear(x, w, bias), target, reduction=reduction, label_smoothing=0.1)
 
-    programs = evaluated(loss, [d.normal(50, 8), d.weight(700, 8), d.normal(700), target])
+    programs = evaluated(loss, [target, d.normal(50, 8), d.weight(700, 8), *[d.normal(700)] * biased])
     assert largest_tensor(*programs) == 50 * 256
 
 

@@ -79,7 +79,7 @@ def test_saved_scores_agree_with_their_saved_maximum():
     assert_meets_contract(compiled, suite.attention, (q * 16, k * 16, v))
 
 
-def test_a_chunked_loss_with_a_ragged_last_chunk(monkeypatch):
+def test_a_chunked_loss_with_a_ragged_chunk(monkeypatch):
     monkeypatch.setattr("nautilus.training.chunks.WIDEST_RESULT", 8)
     d, function = Draw("cpu", 0), suite.linear_cross_entropy
     args = d.normal(70, 16) * 8, d.weight(700, 16), d.integers(700, 70)
