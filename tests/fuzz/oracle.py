@@ -40,8 +40,10 @@ class Oracle:
         exact = _in_float64(program, eager)
         noisy = [_in_float64(program, eager, generator) for _ in range(NOISY_RUNS)]
         self.expected = {name: (eager[name], exact[name], [run[name] for run in noisy]) for name in program.outputs}
-        # A NaN under a mask need not reach the result, and a mask may be spelled as a bias or as a weight.
-        self.may_drop_nans = any("# mask" in step.code for step in program.steps)
+        # A NaN under a mask need not reach the result: one that a bias or a weight lets by, or one times a hidden 0.
+        masks = any(word in program.source for word in ("where", "masked_fill", "tril", "triu", "pad"))
+        specials = any(recipe.values in ("nan", "hidden") for recipe in program.inputs.values())
+        self.may_drop_nans = "# mask" in program.source or (masks and specials)
 
     def complaint(self, results, rounded=True):
         """What is wrong with `results`, or None. Unless `rounded`, floating results are in float64."""
