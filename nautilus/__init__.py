@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from nautilus.errors import NautilusError
 
 if TYPE_CHECKING:
-    from nautilus.api import compile, explain
+    from nautilus.api import compile, explain, recurrence
 
-__all__ = ["NautilusError", "compile", "explain"]
+__all__ = ["NautilusError", "compile", "explain", "recurrence"]
 
 
 def __getattr__(name: str) -> Any:

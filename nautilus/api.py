@@ -15,6 +15,7 @@ from nautilus.frontend.backend import Backend
 from nautilus.frontend.entry import through_dynamo
 from nautilus.frontend.sources import Callee
 from nautilus.options import Options
+from nautilus.recurrences import recurrence as recurrence
 from nautilus.report import Fallback, Report
 
 Function = TypeVar("Function", bound=Callable[..., Any])

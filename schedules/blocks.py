@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from nautilus.ir.build import FALSE, Rewriter, apply, cast, const, joined, substitute, where
-from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, in_order, is_const, is_map, walk
-from nautilus.ir.graph import Fold, Graph, Role
+from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, Series, in_order, is_const, is_map, walk
+from nautilus.ir.graph import Fold, Graph, Role, State, earlier
 from nautilus.ir.ops import REDUCERS, identity
 from nautilus.ir.sizes import Bucket, Size, power_of_two_above
-from nautilus.ir.tile import Collapse, Dot, FloatProducts, Inside, Store, Var
+from nautilus.ir.tile import Best, Collapse, Dot, FloatProducts, Inside, Store, Var
 from nautilus.schedules.assume import in_padding
 from nautilus.schedules.fusion import fuse, position_of
 from nautilus.schedules.nest import Nest, mapped_store
+from nautilus.schedules.ordered import ordered_axes
 from nautilus.schedules.products import is_contraction, matrix_operands
 
 WIDEST_OPERAND = 256
@@ -147,6 +148,8 @@ class _Builder:
     def _reduction(self, node: Expr) -> Expr | None:
         if is_map(node, "div") and (ratio := self._cancelled(*node.args)):
             return self.tiles(ratio)
+        if isinstance(node, Series):
+            return self._best(node)
         if not isinstance(node, Reduce):
             return None
         if node in self.finished:
@@ -160,6 +163,18 @@ class _Builder:
         for part in more:
             total = accumulated(node.op, total, part)
         return total
+
+    def _best(self, node: Series) -> Expr:
+        """The first ranks of a sort. In a loop they are a state, into which each tile's best are merged."""
+        rank, least, looped = node.at, identity("max", node.dtype), node.axis.size in self.layout.looped
+        assert isinstance(rank, Axis)
+        axis = self._new_axis("j" if looped else "k", node.axis.size, Role.LOOP if looped else Role.WHOLE)
+        keys = substitute(node.terms[0], {node.axis: axis})
+        var = Var(f"{axis.name}.best", node.dtype, node.free)
+        self.folds += [Fold(axis, (State(var, "max", keys, earlier(var), lanewise=False),), {})] * looped
+        self.plan_loops([keys])
+        self.steps[var] = Best(where(Inside(axis), self.tiles(keys), least), const(least, node.dtype), axis, rank)
+        return var if looped else self.steps.pop(var)
 
     def _cancelled(self, above: Expr, below: Expr) -> Expr | None:
         """A ratio of two sums needs no power of two that finishes both. Where that is infinite, both sums are 0."""
@@ -204,7 +219,7 @@ def _pieces(node: Reduce) -> list[Size]:
     """
     size = node.axis.size
     nested = any(isinstance(inner, Reduce) and node.axis in inner.free for inner in walk(node.body))
-    if isinstance(size, int) and is_contraction(node) and not nested:
+    if isinstance(size, int) and is_contraction(node) and not nested and node.axis not in ordered_axes(node.body):
         half = power_of_two_above(size) // 2
         if half >= 32 and size - half <= half // 2:
             return [half, size - half]
@@ -213,6 +228,8 @@ def _pieces(node: Reduce) -> list[Size]:
 
 def accumulated(reducer: str, total: Expr, part: Expr) -> Expr:
     """`total` combined with `part`, inside the tensor cores if that is a product."""
+    if isinstance(part, Best):
+        return part.with_args((part.args[0], total))
     if isinstance(part, Dot) and is_const(part.args[2], 0) and total.free <= part.free:
         return part.with_args((*part.args[:2], total))
     return apply(REDUCERS[reducer].combine, total, part)

@@ -18,7 +18,7 @@ from nautilus.ir.ops import OPERATORS
 from nautilus.ir.space import Choice
 from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.target import Target
-from nautilus.ir.tile import Collapse, Dot, Var
+from nautilus.ir.tile import Best, Collapse, Dot, Running, Var
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.products import stored_value
 
@@ -119,6 +119,8 @@ class Model:
         for node in self.graph.nodes:
             if isinstance(node, Dot) and node not in accumulating:
                 held = held + self.elements(node)
+            elif isinstance(node, Running | Best):
+                flying = np.maximum(flying, largest(map(self.elements, node.args)) * node.dtype.itemsize / 2)
             elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
                 computed = any(isinstance(n, Dot | Var) and n.free >= set(self.span(node)) for n in walk(node))
                 flying = np.maximum(flying, self.elements(node) * (0.4 if computed and self.family.dots else 1))
@@ -176,6 +178,11 @@ class Model:
         for node in self.graph.nodes:
             if isinstance(node, Collapse):
                 plain = plain + np.maximum(self.elements(node.args[0]), self.threads) * self.repeats(node.args[0])
+            elif isinstance(node, Running):
+                plain = plain + np.maximum(self.elements(node), self.threads) * self.repeats(node) * 8 * len(node.terms)
+            elif isinstance(node, Best):
+                bits, keys = np.log2(self.tiles[node.rank]), np.maximum(self.elements(node.args[0]), self.threads)
+                plain = plain + keys * self.repeats(node.args[0]) * (bits + 1) * (bits + 4) / 2 * node.dtype.itemsize
             elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
                 count = np.maximum(self.elements(node), self.threads) * self.repeats(node)
                 if node.op == "where":
@@ -215,7 +222,7 @@ class Model:
             total = total + self.repeats(axis) * (MEMORY_LATENCY_US / ahead if loads else BARRIER_US)
         lanewise = {self.graph.steps[state.var] for state in self.family.lanewise}
         for node in self.graph.nodes:
-            if isinstance(node, Collapse) and node not in lanewise:
+            if isinstance(node, Collapse | Running | Best) and node not in lanewise:
                 total = total + self.repeats(node.args[0]) * BARRIER_US * (1 + (self.knobs["warps"] > 1))
         return total
 

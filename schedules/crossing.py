@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nautilus.ir.algebra import Call, Definition, Program, View, axes_of
 from nautilus.ir.build import const
-from nautilus.ir.expr import Expr, Reduce, Tensor, walk
+from nautilus.ir.expr import Expr, Reduce, Series, Tensor, walk
 from nautilus.ir.sizes import product
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import sides
@@ -47,7 +47,7 @@ def _joined(by_rows: Program, by_columns: Program, whole: Program) -> list[Part]
     row_steps, column_steps, size = _definitions(by_rows), _definitions(by_columns), whole.bucket.typical
     nodes = list(walk(*(step.body for step in (*row_steps, *column_steps))))
     plain = len(row_steps + column_steps) == len(by_rows.steps + by_columns.steps) and not any(
-        map(_is_matrix_product, nodes)
+        map(_needs_own_layout, nodes)
     )
     width = column_steps[0].tensor.numel if plain else None
     if not isinstance(width, int) or not 1 < width <= LONGEST_ROW or set(by_columns.outputs) & set(by_rows.inputs):
@@ -85,5 +85,6 @@ def _along_columns(step: Definition, leading: int) -> Definition:
     )
 
 
-def _is_matrix_product(node: Expr) -> bool:
-    return isinstance(node, Reduce) and len(set(sides(node.body, node.axis)) - {frozenset()}) > 1
+def _needs_own_layout(node: Expr) -> bool:
+    is_product = isinstance(node, Reduce) and len(set(sides(node.body, node.axis)) - {frozenset()}) > 1
+    return is_product or isinstance(node, Series)

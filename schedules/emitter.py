@@ -7,16 +7,19 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from nautilus.ir.build import FALSE, TRUE, apply, joined
+from nautilus.ir.build import FALSE, TRUE, apply, const, joined, where
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, in_order, is_map, walk
+from nautilus.ir.series import combined
 from nautilus.ir.tile import (
     Across,
     Assign,
+    Best,
     Check,
     Collapse,
     Dot,
     Inside,
     Loop,
+    Running,
     Statement,
     Store,
     Var,
@@ -128,8 +131,10 @@ class Emitter:
         args = tuple(map(self.value, expr.args))
         if is_map(expr, "checked"):
             return self._checked(*args)
-        if isinstance(expr, Collapse):
-            args = (self.spread(args[0], frozenset({expr.axis})),)
+        if isinstance(expr, Running):
+            return self._scanned(expr, [self.spread(term, expr.free) for term in args[1:]])
+        if isinstance(expr, Collapse | Best):
+            args = self.spread(args[0], expr.args[0].free | {expr.axis}), *args[1:]
         elif isinstance(expr, Dot):
             left, right = (self.spread(arg, operand.free) for arg, operand in zip(args[:2], expr.args, strict=False))
             args = left, right, args[2] if isinstance(args[2], Const) else self.spread(args[2], expr.free)
@@ -138,6 +143,22 @@ class Emitter:
         node = expr.with_args(args)
         on_indices = isinstance(node, Map) and node.dtype in (torch.int64, torch.bool) and _is_index_arithmetic(node)
         return node if on_indices or not node.args else self.name(node, _hint(node))
+
+    def _scanned(self, scan: Running, terms: list[Expr]) -> Expr:
+        """In a loop, a tile's first element takes in the last of the tile before."""
+        axis, tile = scan.axis, self.tiles[scan.axis]
+        if axis not in self.depths:
+            return self.name(Running(scan.op, axis, *terms), "running")
+        with self.hoisted(self.depths[axis] - 1):
+            carry = self.variable("carry", scan.dtype, scan.free - {axis})
+            self.emit(Assign(carry, const(0, scan.dtype)))
+        with self.hoisted(self.depths[axis]):
+            self.changes_here(carry)
+            joined = combined(scan.op, [carry] * len(terms), terms)[-1]
+            first = self.name(where(apply("eq", axis % tile, 0) & (axis > 0), joined, terms[-1]), "t")
+            result = self.name(Running(scan.op, axis, *terms[:-1], first), "running")
+            self.emit(Assign(carry, Collapse("sum", axis, where(apply("eq", axis % tile, tile - 1), result, 0))))
+        return result
 
     def _checked(self, index: Expr, size: Expr) -> Expr:
         """The index is clamped as well, since a GPU reports the failure only later."""

@@ -14,7 +14,7 @@ from nautilus.ir.expr import Axis, Const, Expr, is_map, walk
 from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.sizes import Bucket, power_of_two_above
 from nautilus.ir.target import Target
-from nautilus.ir.tile import Collapse, Dot, Inside, Var
+from nautilus.ir.tile import Best, Collapse, Dot, Inside, Var
 from nautilus.schedules.masks import EVERYWHERE, Visibility, visibility
 from nautilus.schedules.nest import Nest
 
@@ -53,7 +53,7 @@ class Family:
     @cached_property
     def visibility(self) -> dict[Fold, Visibility]:
         everything = Visibility(EVERYWHERE, EVERYWHERE, {}, TRUE)
-        return {f: everything if self.graph.riders(f) else visibility(self.graph, f) for f in self.graph.live_folds}
+        return {f: everything if self.graph.riders(f) or self.graph.is_in_order(f) else visibility(self.graph, f) for f in self.graph.live_folds}
 
     def visible_share(self, fold: Fold) -> float:
         """About how much of a fold's axis its bounds leave."""
@@ -92,7 +92,7 @@ class Family:
             edges = (Inside(fold.axis), *self.visibility[fold].facts)
             return any(is_map(node, "where") and not set(edges).isdisjoint(walk(node.args[0])) for node in nodes)
 
-        return [fold for fold in self.graph.live_folds if fold.axis in self.matrix_axes and selects(fold)]
+        return [fold for fold in self.graph.live_folds if fold.axis in self.matrix_axes and selects(fold) and not self.graph.is_in_order(fold)]
 
     @cached_property
     def lanewise(self) -> set[State]:
@@ -131,6 +131,17 @@ class Family:
             ):
                 found[fold] = inner
         return found
+
+    @property
+    def carries_scans(self) -> bool:
+        """Whether each scan in a loop has one carry, and not one for every step of an inner loop."""
+        looped = (scan for scan in self.graph.scans if scan.axis in self.nesting)
+        return all(scan.free & self.nesting.keys() <= {scan.axis, *self.nesting[scan.axis]} for scan in looped)
+
+    def ranks_of(self, axis: Axis) -> int:
+        """The most ranks into which the tiles of `axis` are sorted."""
+        sorts = (node for node in self.graph.nodes if isinstance(node, Best) and node.axis.size == axis.size)
+        return max((power_of_two_above(self.bucket.largest(node.rank.size)) for node in sorts), default=1)
 
     def knob_of(self, axis: Axis) -> str:
         """Passes over the same data share a tile size."""
@@ -204,7 +215,9 @@ class Family:
             least = 1
         elif self.graph.roles[axis] != Role.TILED:
             least = max(least, min(32, most // 2))
-        return [1 << n for n in range(most.bit_length()) if 1 << n >= least]
+        if self.graph.roles[axis] == Role.LOOP:
+            least = max(least, self.ranks_of(axis))
+        return [1 << n for n in range(max(most, least).bit_length()) if 1 << n >= least]
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,6 +236,8 @@ class CudaFamily(Family):
         """Why the CUDA generator cannot serve this graph, if that shows before it has numbers."""
         if target.capability != (9, 0):
             return f"it serves sm_90a, not {target.name}"
+        if any(isinstance(node, Best) for node in self.graph.nodes):
+            return "it does not sort"
         types = {node.dtype for node in self.graph.nodes if node.dtype.is_floating_point}
         if others := types - {torch.float32, torch.bfloat16, torch.float16}:
             return f"it does not handle {min(map(str, others))}"

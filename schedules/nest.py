@@ -11,7 +11,9 @@ from nautilus.ir.build import Rewriter, address, cast, const, fetch, fresh_axis,
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Reduce, in_order, is_map, walk
 from nautilus.ir.ops import REDUCERS
 from nautilus.ir.sizes import Bucket, Size, exact_quotient, normal
+from nautilus.ir.strides import WIDEST_STRIDE
 from nautilus.ir.tile import Store
+from nautilus.schedules.ordered import in_place, ordered_axes
 from nautilus.schedules.products import is_contraction
 
 MOST_UNROLLED = 8  # the values packed in one word
@@ -38,6 +40,15 @@ class Nest:
     def fetches(self) -> list[Fetch]:
         return [node for node in self.nodes if isinstance(node, Fetch)]
 
+    @cached_property
+    def ordered(self) -> set[Expr]:
+        """The axes along which a scan or a sort runs."""
+        return ordered_axes(*(store.value for store in self.stores))
+
+    @property
+    def unordered(self) -> list[Axis]:
+        return [axis for axis in self.axes if axis not in self.ordered]
+
     def mapped(self, change: Rewriter) -> "Nest":
         return Nest(self.axes, tuple(mapped_store(store, change) for store in self.stores))
 
@@ -63,7 +74,7 @@ def nest_of(stage: Program) -> Nest:
     nest = Nest(tuple(in_order(axes)), tuple(stores))
     if single := {axis: const(0) for axis in nest.axes if axis.size == 1}:
         nest = nest.substituted(single)
-    nest = nest.mapped(Rewriter(after=_flattened)).mapped(Rewriter(after=_unrolled_reduction))
+    nest = nest.mapped(Rewriter(after=in_place)).mapped(Rewriter(after=_flattened)).mapped(Rewriter(after=_unrolled_reduction))
     while changed := next(_splits(nest), None):
         nest = changed
     nest = next(_halves(nest), nest)
@@ -99,7 +110,7 @@ def _selects_by(nodes: list[Expr], axis: Axis, period: Size) -> bool:
 
 
 def _unrolled_reduction(node: Expr) -> Expr:
-    if not isinstance(node, Reduce) or REDUCERS[node.op].position:
+    if not isinstance(node, Reduce) or REDUCERS[node.op].position or node.axis in ordered_axes(node.body):
         return node
     combine = REDUCERS[node.op].combine
     if isinstance(node.axis.size, int) and node.axis.size < SHORTEST_REDUCTION:
@@ -113,8 +124,20 @@ def _unrolled_reduction(node: Expr) -> Expr:
     return node
 
 
+def _interleaves(nest: Nest, axis: Axis) -> bool:
+    """Whether a few results, such as three colours, are reduced from values that take turns in memory."""
+    if not (isinstance(axis.size, int) and 1 < axis.size <= WIDEST_STRIDE):
+        return False
+    loads = ((r.axis, linear(n.offset).terms) for r in nest.reductions for n in walk(r) if isinstance(n, Fetch))
+    in_turns = any(strides.get(axis) == 1 and strides.get(along) == axis.size for along, strides in loads)
+    return in_turns and all(axis in store.offset.free and not store.scatter for store in nest.stores)
+
+
 def _splits(nest: Nest) -> Iterator[Nest]:
-    for axis in nest.axes:
+    for axis in nest.unordered:
+        if _interleaves(nest, axis):
+            phases = [nest.substituted({axis: const(phase)}) for phase in range(axis.size)]
+            yield Nest(phases[0].axes, tuple(store for phase in phases for store in phase.stores))
         for count, period in _divisions(nest.nodes, axis):
             outer, inner = fresh_axis(count), fresh_axis(period)
             if not _selects_by(nest.nodes, axis, period):
@@ -126,7 +149,7 @@ def _splits(nest: Nest) -> Iterator[Nest]:
 
 def _halves(nest: Nest) -> Iterator[Nest]:
     """Where each half of an axis needs the reductions of the other, as in a rotation, one point computes both."""
-    for axis in nest.axes:
+    for axis in nest.unordered:
         half = exact_quotient(axis.size, 2)
         selects = half not in (None, 1) and any(is_map(n, "where") and n.args[0] is (axis < half) for n in nest.nodes)
         if selects and half and all(axis in store.offset.free for store in nest.stores):
@@ -141,7 +164,7 @@ def _merges(nest: Nest, bucket: Bucket) -> Iterator[Nest]:
     accesses = [*(fetch.offset for fetch in nest.fetches), *(store.offset for store in nest.stores)]
     strides = linear(nest.stores[0].offset).terms
     operands = [node for r in nest.reductions if is_contraction(r) for node in walk(r) if isinstance(node, Fetch)]
-    for outer, inner in permutations(nest.axes, 2):
+    for outer, inner in permutations(nest.unordered, 2):
         if any((outer in offset.free) != (inner in offset.free) for offset in accesses):
             continue
         adjacent = outer in strides and strides[outer] == normal(strides.get(inner, 0) * inner.size)

@@ -8,10 +8,11 @@ import sympy
 
 from nautilus.ir.algebra import Call, Definition, Program, Update, View, axes_of
 from nautilus.ir.build import Rewriter, load, substitute
-from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Tensor, walk
+from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Series, Tensor, walk
 from nautilus.ir.printer import show_program
 from nautilus.ir.sizes import Bucket, product
 from nautilus.schedules.inlining import Inliner
+from nautilus.schedules.ordered import is_misplaced, ordered_axes
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.sharing import SMALL, span_of
 from nautilus.schedules.storage import MOST_NODES, MOST_REDUCTIONS, live_steps, stored_tensors
@@ -107,7 +108,7 @@ def _reading_through(group: Sequence[Member], step: Definition) -> Definition:
     for other in group:
         if isinstance(other, Definition):
             loads = [node for node in walk(step.body) if isinstance(node, Load) and node.tensor == other.tensor]
-            cheap = not any(isinstance(node, Reduce) for node in walk(other.body))
+            cheap = not any(isinstance(node, Reduce | Series) for node in walk(other.body))
 
             def at_hand(node: Load, axes: tuple[Axis, ...] = other.axes, cheap: bool = cheap) -> bool:
                 def same(index: Expr, axis: Axis) -> bool:
@@ -118,7 +119,8 @@ def _reading_through(group: Sequence[Member], step: Definition) -> Definition:
 
             if all(map(at_hand, loads)):
                 inline.bodies[other.tensor] = other
-    return replace(step, body=inline(step.body))
+    body = inline(step.body)
+    return step if is_misplaced(body, step.axes) else replace(step, body=body)
 
 
 def can_share_kernel(group: Sequence[Member], step: Member) -> bool:
@@ -136,6 +138,9 @@ def _fit_together(group: Sequence[Member], step: Member) -> bool:
         fits = span_of(member) == widest if isinstance(member, Update) else span_of(member) <= widest
         if not fits or member.tensor.numel == 0 or any(axis.size == 0 for axis in member.axes):
             return False
+    ordered = ordered_axes(*(member.body for member in members))
+    if len(ordered) > 1 or any(isinstance(m, Update) or span_of(m) != widest for m in members if ordered):
+        return False
     nodes = _nodes(members)
     return len(nodes) <= MOST_NODES and sum(isinstance(node, Reduce) for node in nodes) <= MOST_REDUCTIONS
 
@@ -173,7 +178,7 @@ def region_of(steps: Sequence[Member], whole: Program) -> Program:
     sizes = [
         *(size for tensor in (*tensors, *outputs) for size in (*tensor.shape, *tensor.strides)),
         *(axis.size for step in steps for axis in step.axes),
-        *(node.axis.size for node in nodes if isinstance(node, Reduce)),
+        *(node.axis.size for node in nodes if isinstance(node, Reduce | Series)),
         *(node.value for node in nodes if isinstance(node, Const)),
     ]
     symbols = dict.fromkeys(

@@ -32,6 +32,8 @@ class Specialised(CudaFamily):
             return general
         if not self.dots:
             return "warpgroups serve kernels around matrix products"
+        if self.graph.scans:
+            return "warpgroups do not scan"
         staged = {side for dot in self.dots for side in dot.args[:2] if isinstance(side, Fetch)}
         if any(dot.args[1] not in staged for dot in self.dots):
             return "the right operand of a product is computed"

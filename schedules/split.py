@@ -14,6 +14,8 @@ from nautilus.schedules.nest import Nest
 def splittable(family: Family) -> Fold | None:
     """The longest loop whose results the nest itself names."""
     direct = set(family.nest.reductions)
+    if any(map(family.graph.is_in_order, family.graph.live_folds)):
+        return None
     folds = [
         fold for fold in family.graph.live_folds if fold.results.keys() <= direct and not family.nesting[fold.axis]
     ]

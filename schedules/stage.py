@@ -9,7 +9,7 @@ from itertools import combinations, product
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Definition, Program
 from nautilus.ir.build import TRUE
-from nautilus.ir.expr import Axis, walk
+from nautilus.ir.expr import Axis, Series, walk
 from nautilus.ir.graph import Fold, Graph, Role, check
 from nautilus.ir.printer import show_step
 from nautilus.ir.sizes import Bucket, Size
@@ -63,7 +63,7 @@ class NestSearch:
         chosen = [c for count in (2, 1) for c in combinations(axes[::-1], count)] + [()] * bool(
             self.nest.reductions or not axes
         )
-        bounded = [(self.floor_us(tiled, self.least_share), tiled[::-1]) for tiled in chosen]
+        bounded = [(self.floor_us(tiled, self.least_share), tiled[::-1]) for tiled in chosen if self.nest.ordered <= set(tiled)]
         return sorted(bounded, key=lambda pair: pair[0])
 
     @cached_property
@@ -109,7 +109,7 @@ class NestSearch:
         for layout in self._layouts(tiled):
             for family in self._unsplit(layout):
                 check(family.graph)
-                if not all(agree(twin, family.graph) for twin in self.twins):
+                if not family.carries_scans or not all(agree(twin, family.graph) for twin in self.twins):
                     continue
                 yield family
                 may_split = self.may_split and not self.twins and not isinstance(family, Warpwise)
@@ -174,7 +174,8 @@ class NestSearch:
 
     def _loop_choices(self) -> Iterator[frozenset[Size]]:
         options: list[list[Size | None]] = []
-        for size in dict.fromkeys(node.axis.size for node in self.nest.reductions):
+        sorts = [node for node in self.nest.nodes if isinstance(node, Series)]
+        for size in dict.fromkeys(node.axis.size for node in (*self.nest.reductions, *sorts)):
             length = self.bucket.largest(size)
             alike = [node for node in self.nest.reductions if node.axis.size == size]
             longest = LONGEST_WHOLE_PRODUCT if any(map(is_contraction, alike)) else LONGEST_WHOLE
@@ -188,6 +189,9 @@ class NestSearch:
         shared = [node for node in self.nest.reductions if axis not in node.free]
         outer = [node for node in shared if node.free <= set(self.nest.axes)]
         length = self.bucket.largest(axis.size)
+        if axis in self.nest.ordered:
+            ranks = any(isinstance(node, Series) for node in self.nest.nodes)
+            return [Role.WHOLE] * (length <= LONGEST_WHOLE) + [Role.SWEEP] * (length > SHORTEST_LOOP and not ranks)
         if any(node.axis.size == axis.size and axis.size not in looped for node in shared):
             return [Role.WHOLE] + [Role.TILED] * (length > WIDEST_OPERAND // 2)
         return [Role.TILED] + [Role.SWEEP] * (bool(outer) and length > WIDEST_OPERAND)

@@ -1,10 +1,11 @@
 """Which definitions of a large program are stored whatever the schedule, so that the regions between stay small."""
 
 from nautilus.ir.algebra import Call, Definition, Program, Step, Update, View
-from nautilus.ir.expr import Expr, Reduce, Tensor, walk
+from nautilus.ir.expr import Expr, Reduce, Series, Tensor, walk
 from nautilus.schedules.chains import cut_between_products
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
+from nautilus.schedules.ordered import is_misplaced
 from nautilus.schedules.sharing import cut_repeated_products, cut_shared_maps, cut_shared_products
 
 MOST_NODES, MOST_REDUCTIONS, MOST_DEPTH = 300, 12, 80
@@ -42,8 +43,10 @@ def _bound_regions(flow: Dataflow) -> None:
         if isinstance(step, View):
             roots[step.tensor] = roots.get(step.base, step.base)
         if isinstance(step, Definition | Update):
-            while _is_too_large(body := inline(step.body)):
+            while _is_too_large(body := inline(step.body)) or _misplaces(step, inline):
                 operands = [t for t in flow.reads[place] if t in inline.bodies]
+                if not _is_too_large(body):
+                    operands = [t for t in operands if _has_series(inline.bodies[t].body)]
                 if not operands:
                     break
                 largest = max(operands, key=lambda t: sum(1 for _ in walk(inline.bodies[t].body)))
@@ -61,6 +64,16 @@ def _bound_regions(flow: Dataflow) -> None:
         for tensor in flow.reads[place]:
             if flow.users[tensor][-1] == place:
                 pending.pop(tensor, None)
+
+
+def _has_series(*roots: Expr) -> bool:
+    return any(isinstance(node, Series) for node in walk(*roots))
+
+
+def _misplaces(step: Definition | Update, inline: Inliner) -> bool:
+    if isinstance(step, Update):
+        return _has_series(*map(inline, (step.body, step.mask, *step.index)))
+    return _has_series(body := inline(step.body)) and is_misplaced(body, step.axes)
 
 
 def _is_too_large(body: Expr) -> bool:

@@ -14,7 +14,7 @@ from nautilus.ir.ops import OPERATORS
 from nautilus.ir.sizes import power_of_two_above
 from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.target import Target
-from nautilus.ir.tile import Collapse, Dot
+from nautilus.ir.tile import Collapse, Dot, Running
 from nautilus.schedules import cost
 from nautilus.schedules.cost import Array, Model
 from nautilus.schedules.family import CudaFamily
@@ -42,7 +42,7 @@ class Warpwise(CudaFamily):
 
     @cached_property
     def shared_axes(self) -> frozenset[Axis]:
-        if not self.teamed or any(store.scatter for store in self.graph.stores):
+        if not self.teamed or self.graph.scans or any(store.scatter for store in self.graph.stores):
             return frozenset()
         if self.nesting or self.dots:
             return frozenset(axis for axis, around in self.nesting.items() if not around)
@@ -149,6 +149,7 @@ class WarpwiseModel(Model):
         kept = loaded.pop(frozenset())
         reduced = [node.args[0] for node in self.graph.nodes if isinstance(node, Collapse) and node.op != "sum"]
         flying = cost.largest(self.own(node) for node in reduced if node.args and not self.family.dots)
+        held = held + sum(self.own(scan) * len(scan.terms) for scan in self.graph.scans)
         return held + kept + cost.largest(loaded.values()) + flying * 0.6 + 26
 
     def instructions(self) -> Array:
@@ -163,6 +164,8 @@ class WarpwiseModel(Model):
                 total = total + (self.own(node.args[0]) + shuffles * (1 if node.op != "sum" else 0.3)) * self.repeats(
                     *node.args
                 )
+            elif isinstance(node, Running):
+                total = total + count * len(node.terms) * (2 + np.log2(self.tiles[node.axis]))
             elif isinstance(node, Map) and node.dtype not in (torch.int64, torch.bool):
                 total = total + count * (0.4 if node in packed else 0.8)
                 special = special + count * OPERATORS[node.op].special

@@ -7,12 +7,13 @@ from nautilus.codegen.cuda.forms import Form, Slot, grouped, reduced_tile
 from nautilus.codegen.cuda.loads import LANES, LoadWriter
 from nautilus.codegen.cuda.runs import WORD
 from nautilus.codegen.cuda.scalars import NARROW, stored_as
+from nautilus.codegen.cuda.scans import scan
 from nautilus.errors import Unsupported
 from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Expr, Fetch, is_const, is_map
 from nautilus.ir.ops import identity
 from nautilus.ir.printer import short_type
-from nautilus.ir.tile import Check, Collapse, Store, Var
+from nautilus.ir.tile import Check, Collapse, Running, Store, Var
 
 _CHAINS = 2  # a row is reduced in this many independent chains, to hide the latency of each step
 
@@ -34,6 +35,8 @@ class RegisterWriter(LoadWriter):
             place = self.place(form)
             if isinstance(value, Collapse | Lanes):
                 self._reduce(var, value, form, is_new)
+            elif isinstance(value, Running):
+                scan(self, var, value, form)
             elif is_new and not form:
                 self.line(f"{self.held_as(var)} {self.name(var)} = {self.text(value)};")
             else:

@@ -18,7 +18,7 @@ from nautilus.ir.affine import Linear, linear
 from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_const, walk
 from nautilus.ir.ops import arithmetic_type
-from nautilus.ir.tile import Collapse, Dot, Inside, Store, Var
+from nautilus.ir.tile import Best, Collapse, Dot, Inside, Running, Store, Var
 
 _LONGEST_OPERAND = 72  # a longer one gets a line of its own
 
@@ -115,6 +115,10 @@ class Printer:
                 return self._fetch(node)
             case Collapse():
                 return self._collapse(node)
+            case Running():
+                return self._running(node)
+            case Best():
+                return self._best(node)
             case Dot():
                 return self._dot(node)
         raise InternalError(f"{self.kernel.name} cannot compute {node} here")
@@ -150,6 +154,19 @@ class Printer:
         if node.axis not in tile.dims:
             tile = tile.spread(self.dims([*tile.dims, node.axis]), self.kernel.tiles)
         return operators.collapse(node.op, tile, tile.dims.index(node.axis))
+
+    def _running(self, node: Running) -> Code:
+        dims = self.dims(node.free)
+        terms = [self.operand(term).to(node.dtype).spread(dims, self.kernel.tiles) for term in node.terms]
+        return operators.scan(node.op, terms, dims.index(node.axis))
+
+    def _best(self, node: Best) -> Code:
+        """Triton sorts along the last dimension."""
+        rows, tiles = self.dims(node.free - {node.rank}), self.kernel.tiles
+        keys = self.operand(node.args[0]).to(node.dtype).spread((*rows, node.axis), tiles)
+        best = Code(f"tl.topk({keys.text}, {tiles[node.rank]})", node.dtype, (*rows, node.rank))
+        onto = node.args[1]
+        return best if isinstance(onto, Const) else call("_merge_sorted", self.operand(onto).spread(best.dims, tiles), best)
 
     def _dot(self, node: Dot) -> Code:
         left, right, onto = node.args

@@ -74,6 +74,28 @@ def _product(a, b):
 
 
 @_jit
+def _add(a, b):
+    return a + b
+
+
+@_jit
+def _recur(a_decay, a, b_decay, b):
+    return a_decay * b_decay, tl.fma(b_decay, a, b)
+
+
+@_jit
+def _log_add_exp(a, b):
+    larger = _maximum(a, b)
+    return tl.where(tl.abs(larger) == float("inf"), larger, larger + libdevice.log1p(libdevice.exp(-tl.abs(a - b))))
+
+
+@_jit
+def _merge_sorted(a, b):
+    # The larger of each pair, with one side reversed, are the best of both, and first fall and then rise.
+    return tl.bitonic_merge(tl.maximum(a, tl.flip(b, len(b.shape) - 1)), descending=True)
+
+
+@_jit
 def _exp2(x):
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
 

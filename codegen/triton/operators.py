@@ -138,3 +138,13 @@ def collapse(op: str, tile: Code, dim: int) -> Code:
     plain = op == "sum" and not (dtype.is_floating_point and len(tile.dims) == 3)
     text = f"tl.sum({tile.text}, {dim})" if plain else f"tl.reduce({tile.text}, {dim}, {_COMBINERS[op]})"
     return cast(Code(text, tile.dtype, dims), dtype)
+
+
+def scan(op: str, terms: Sequence[Code], dim: int) -> Code:
+    last = terms[-1]
+    if op == "recurrence":
+        text = f"tl.associative_scan(({terms[0].text}, {last.text}), {dim}, _recur)[1]"
+    else:
+        combine = {"sum": "_add", "logsumexp": "_log_add_exp"}.get(op) or _COMBINERS[op]
+        text = f"tl.associative_scan({last.text}, {dim}, {combine})"
+    return Code(text, last.dtype, last.dims)

@@ -9,7 +9,7 @@ import torch
 
 from nautilus.errors import InternalError
 from nautilus.ir import affine
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Number, Operand, Reduce, Tensor, is_const, is_map
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Number, Operand, Reduce, Series, Tensor, is_const, is_map
 from nautilus.ir.ops import OPERATORS, REDUCERS, arithmetic_type, holds_exactly, identity
 from nautilus.ir.sizes import Size, at_most, normal
 
@@ -225,6 +225,16 @@ def reduce(op: str, axis: Axis, body: Expr, operands: torch.dtype | None = None)
     return Reduce(op, canonical, substitute(body, {axis: canonical}), dtype, operands)
 
 
+def series(op: str, axis: Axis, at: Expr, *terms: Expr) -> Expr:
+    last = terms[-1]
+    if any(term.dtype != arithmetic_type(last.dtype) for term in terms):
+        raise InternalError(f"{op} cannot run over {[term.dtype for term in terms]}")
+    if is_const(at, 0) or axis.size in (0, 1):
+        return reduce("max", axis, last) if op == "sorted" else substitute(last, {axis: const(0)})
+    canonical = bound_axis(axis.size, at.free.union(*(term.free - {axis} for term in terms)))
+    return Series(op, canonical, at, *(substitute(term, {axis: canonical}) for term in terms))
+
+
 def _unrounded(product: Expr, narrow: torch.dtype) -> Expr:
     """Drop roundings that only multiplications part from a matrix operand: the operand is rounded in their place."""
     if is_map(product, "mul"):
@@ -249,9 +259,10 @@ def _substituted(expr: Expr, pairs: frozenset[tuple[Axis, Expr]]) -> Expr:
     values = dict(pairs)
     if isinstance(expr, Axis):
         return values[expr]
-    if isinstance(expr, Reduce):
+    if isinstance(expr, Reduce | Series):
         axis = bound_axis(expr.axis.size, (a for old in expr.free for a in values.get(old, old).free))
-        return reduce(expr.op, axis, substitute(expr.body, values | {expr.axis: axis}), expr.operands)
+        args = [substitute(arg, values | {expr.axis: axis}) for arg in expr.args]
+        return reduce(expr.op, axis, args[0], expr.operands) if isinstance(expr, Reduce) else series(expr.op, axis, *args)
     return expr.with_args(tuple(substitute(arg, values) for arg in expr.args))
 
 

@@ -11,8 +11,9 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from nautilus.ir.algebra import Call, Definition, Input, Opaque, Program, Update, View
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Reduce, Tensor, is_map
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Reduce, Series, Tensor, is_map
 from nautilus.ir.ops import OPERATORS, REDUCERS
+from nautilus.ir.series import SERIES
 from nautilus.ir.sizes import Size
 
 # A value has one dimension for each axis in scope, newest first, of length 1 where it does not depend on that axis.
@@ -116,6 +117,8 @@ class Evaluator:
             return number.to(self.held_as(expr.dtype))
         if isinstance(expr, Reduce):
             return self._reduce(expr, scope, done)
+        if isinstance(expr, Series):
+            return self._series(expr, scope, done)
         args = [self.value(arg, scope, done) for arg in expr.args]
         if isinstance(expr, Map):
             return self._map(expr, args)
@@ -138,6 +141,14 @@ class Evaluator:
         else:
             result = rule.torch(args[0].to(source), expr.dtype)
         return result.to(self.held_as(expr.dtype))
+
+    def _series(self, expr: Series, scope: Scope, done: dict[Expr, torch.Tensor]) -> torch.Tensor:
+        depth = max((at.ndim for at in scope.values()), default=0)
+        indices = self.whole([expr.axis])[expr.axis].view(-1, *[1] * depth)
+        known = {node: value for node, value in done.items() if expr.axis not in node.free}
+        *terms, _ = torch.broadcast_tensors(*(self.value(t, {**scope, expr.axis: indices}, known) for t in expr.terms), indices)
+        at = self.value(expr.at, scope, done).clamp(0, len(indices) - 1)
+        return SERIES[expr.op](*terms, 0).take_along_dim(at.reshape(*[1] * (depth + 1 - at.ndim), *at.shape), 0)[0]
 
     def _reduce(self, expr: Reduce, scope: Scope, done: dict[Expr, torch.Tensor]) -> torch.Tensor:
         depth = max((at.ndim for at in scope.values()), default=0)

@@ -264,6 +264,34 @@ class Reduce(Expr):
         return result
 
 
+class Series(Expr):
+    """Element `at` of what an operation of `nautilus.ir.series.SERIES` makes of `terms` along `axis`.
+
+    The axis is bound in the terms, and its name is canonical.
+    """
+
+    op: str
+    axis: Axis
+
+    def __new__(cls, op: str, axis: Axis, at: Expr, *terms: Expr) -> Self:
+        return cls._intern((at, *terms), terms[-1].dtype, axis, op=op, axis=axis)
+
+    @property
+    def at(self) -> Expr:
+        return self.args[0]
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return self.args[1:]
+
+    def _label(self) -> str:
+        return f"{self.op}{self.axis.order}"
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        result: Expr = _build().series(self.op, self.axis, *args)
+        return result
+
+
 def is_map(expr: Expr, *ops: str) -> bool:
     return isinstance(expr, Map) and expr.op in ops
 

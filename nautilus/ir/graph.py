@@ -13,9 +13,9 @@ from functools import cached_property
 import torch
 
 from nautilus.errors import InternalError
-from nautilus.ir.expr import Axis, Expr, Reduce, walk
+from nautilus.ir.expr import Axis, Expr, Reduce, Series, walk
 from nautilus.ir.printer import show_shared
-from nautilus.ir.tile import Store, Var
+from nautilus.ir.tile import Running, Store, Var
 
 
 class Role(StrEnum):
@@ -96,6 +96,14 @@ class Graph:
         return list(found)
 
     @cached_property
+    def scans(self) -> list[Running]:
+        return [node for node in self.nodes if isinstance(node, Running)]
+
+    def is_in_order(self, fold: Fold) -> bool:
+        """Whether a fold's loop must take every tile, one after another."""
+        return any(scan.axis is fold.axis for scan in self.scans) or not fold.results
+
+    @cached_property
     def live_folds(self) -> list[Fold]:
         return list(dict.fromkeys(self.fold_of[node] for node in self.nodes if node in self.fold_of))
 
@@ -103,7 +111,7 @@ class Graph:
 def check(graph: Graph) -> None:
     """Raise unless every axis has a role, every reduction is scheduled, and no store overwrites itself in a loop."""
     for node in graph.nodes:
-        if isinstance(node, Reduce) or not node.free <= graph.roles.keys():
+        if isinstance(node, Reduce | Series) or not node.free <= graph.roles.keys():
             raise InternalError(f"{node} is not scheduled")
     for store in graph.stores:
         if any(graph.roles[axis] == Role.LOOP for axis in store.value.free - store.offset.free):

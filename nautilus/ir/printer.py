@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 
 from nautilus.ir.algebra import Call, Definition, Program, Step, Update
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Reduce, Tensor, in_order, walk
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Reduce, Series, Tensor, in_order, walk
 from nautilus.ir.ops import OPERATORS
-from nautilus.ir.tile import Across, Collapse, Dot, Inside, Var
+from nautilus.ir.tile import Across, Best, Collapse, Dot, Inside, Running, Var
 
 SHORT_TYPES = {
     torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.bool: "bool",
@@ -64,6 +64,12 @@ def _node(expr: Expr, operand: Callable[..., str]) -> str:
         case Reduce():
             operands = f", {short_type(expr.operands)}" if expr.operands else ""
             return f"{expr.op}[{expr.axis.name}<{expr.axis.size}{operands}]({args[0]})"
+        case Series():
+            return f"{expr.op}[{expr.axis.name}<{expr.axis.size} at {args[0]}]({_listed(args[1:])})"
+        case Running():
+            return f"running_{expr.op}[{args[0]}]({_listed(args[1:])})"
+        case Best():
+            return f"best[{expr.axis.name} into {expr.rank.name}]({_listed(args)})"
         case Inside():
             return f"inside({expr.axis.name})"
         case Collapse():

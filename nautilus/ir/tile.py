@@ -67,6 +67,52 @@ class Collapse(Expr):
         return type(self)(self.op, self.axis, args[0])
 
 
+class Running(Expr):
+    """A scan of `nautilus.ir.series.SERIES` along `axis`. In a tile program it covers only the current tile."""
+
+    op: str
+
+    def __new__(cls, op: str, axis: Expr, *terms: Expr) -> Self:
+        return cls._intern((axis, *terms), terms[-1].dtype, op=op)
+
+    @property
+    def axis(self) -> Axis:
+        assert isinstance(self.args[0], Axis)
+        return self.args[0]
+
+    @property
+    def terms(self) -> tuple[Expr, ...]:
+        return self.args[1:]
+
+    def _label(self) -> str:
+        return self.op
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Running(self.op, *args)
+
+
+class Best(Expr):
+    """The largest integers of `keys` along the current tile of `axis`, and of `onto`, in falling order along `rank`.
+
+    The tile of `rank` is no longer than that of `axis`. `onto` is in that order already, or is the least integer.
+    """
+
+    axis: Axis
+    rank: Axis
+
+    def __new__(cls, keys: Expr, onto: Expr, axis: Axis, rank: Axis) -> Self:
+        return cls._intern((keys, onto), keys.dtype, axis, axis=axis, rank=rank)
+
+    def _own_axes(self) -> frozenset[Axis]:
+        return frozenset({self.rank})
+
+    def _label(self) -> str:
+        return f"{self.axis.order}{self.rank.order}"
+
+    def with_args(self, args: tuple[Expr, ...]) -> Expr:
+        return Best(args[0], args[1], self.axis, self.rank)
+
+
 class Across(Expr):
     """`body` reduced over the blocks of a team by sum, prod, max or min. Each gets the result. It is in no loop."""
 

@@ -12,6 +12,7 @@ from nautilus.ir.tile import (
     Across,
     Allocate,
     Assign,
+    Best,
     Check,
     Collapse,
     Dot,
@@ -20,6 +21,7 @@ from nautilus.ir.tile import (
     Kernel,
     Launch,
     Loop,
+    Running,
     Statement,
     Store,
     TileProgram,
@@ -131,6 +133,10 @@ class _Checker:
                 self.need(node.op in ("sum", "prod", "max", "min"), f"a tile cannot be collapsed by {node.op}")
                 spans = node.axis in node.args[0].free and node.axis in self.kernel.tiles
                 self.need(spans, f"a tile is collapsed along {node.axis.name}, which it does not span")
+            case Running():
+                self.need(all(node.axis in term.free for term in node.terms), "a scan's terms do not span its axis")
+            case Best():
+                self.need(self.kernel.tiles[node.rank] <= self.kernel.tiles[node.axis], "there are more ranks than keys")
             case Across():
                 outermost = any(isinstance(s, Assign) and s.value is node for s in self.kernel.body)
                 self.need(outermost and self.kernel.team is not None, "blocks are joined in a loop, or with no team")

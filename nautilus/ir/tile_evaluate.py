@@ -10,11 +10,13 @@ from nautilus.errors import InternalError
 from nautilus.ir.evaluate import Evaluator, Memory, Scope
 from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, walk
 from nautilus.ir.ops import REDUCERS
+from nautilus.ir.series import SERIES
 from nautilus.ir.tile import (
     BLOCK,
     Across,
     Allocate,
     Assign,
+    Best,
     Check,
     Collapse,
     Dot,
@@ -22,6 +24,7 @@ from nautilus.ir.tile import (
     Inside,
     Launch,
     Loop,
+    Running,
     Statement,
     Store,
     TileProgram,
@@ -150,6 +153,13 @@ class _Tiles(Evaluator):
                 return collapsed.unsqueeze(dim)
             case Collapse():
                 return args[0]
+            case Running():
+                terms = (term.expand(self.shape(expr.free)) for term in args[1:])
+                return SERIES[expr.op](*terms, self.dims.index(expr.axis))
+            case Best():
+                along, rank = self.dims.index(expr.axis), self.dims.index(expr.rank)
+                keys = args[0].expand(self.shape(expr.free - {expr.rank} | {expr.axis})).transpose(along, rank)
+                return torch.cat([keys, args[1].expand(self.shape(expr.free))], rank).topk(self.kernel.tiles[expr.rank], rank).values
             case Dot():
                 dim = self.dims.index(expr.axis)
                 left, right = (operand.double().movedim(dim, 0) for operand in args[:2])

@@ -66,6 +66,10 @@ def _interpreting() -> Iterator[None]:
         scope.set_attr(JITFunction, "__call__", lambda self, *args, **kwargs: self.fn(*args, **kwargs))
         scope.set_attr(tl, "range", _range)
         scope.set_attr(tl, "reduce", _reduce)
+        scope.set_attr(tl, "associative_scan", _scan)
+        scope.set_attr(tl, "topk", _largest)
+        scope.set_attr(tl, "bitonic_merge", lambda tile, descending: _largest(tile, tile.handle.data.shape[-1]))
+        scope.set_attr(tl, "flip", lambda tile, dim: _like(tile, np.flip(tile.handle.data, dim).copy()))
         scope.set_attr(tl, "inline_asm_elementwise", _assembly)
         scope.set_attr(builder, "options", replace(builder.options, debug=True, sanitize_overflow=False))
         mends = {
@@ -130,6 +134,23 @@ def _assembly(text: str, constraints: str, args: list[Any], **_: Any) -> Any:
 def _reduce(tile: Any, axis: int, combine: Any) -> Any:
     reduced = _COMBINERS[combine.__name__].reduce(tile.handle.data, axis)
     return interpreter.ReduceOps(axis, combine, False).to_tensor(reduced, tile.dtype)
+
+
+def _scan(tiles: Any, axis: int, combine: Any) -> Any:
+    """In a few steps over whole tiles, where Triton's own takes one for each element."""
+    parts = list(tiles) if isinstance(tiles, tuple) else [tiles]
+    shape = parts[0].handle.data.shape
+    places = np.indices(shape)[axis]
+    for reach in (1 << n for n in range(shape[axis].bit_length() - 1)):
+        joined = combine(*(_like(part, np.roll(part.handle.data, reach, axis)) for part in parts), *parts)
+        pairs = zip(joined if isinstance(tiles, tuple) else [joined], parts, strict=True)
+        parts = [_like(old, np.where(places < reach, old.handle.data, new.handle.data)) for new, old in pairs]
+    return parts if isinstance(tiles, tuple) else parts[0]
+
+
+def _largest(tile: Any, count: int) -> Any:
+    best = np.flip(np.sort(tile.handle.data), -1)[..., :count].copy()
+    return tl.tensor(TensorHandle(best, tile.dtype), tl.block_type(tile.dtype, list(best.shape)))
 
 
 def _range(*limits: Any, num_stages: int = 1) -> Iterator[Any]:

@@ -16,6 +16,7 @@ from nautilus.frontend.rules import (
     pointwise,
     pooling,
     reductions,
+    series,
     views,
 )
 
@@ -28,6 +29,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **pointwise.RULES,
     **pooling.RULES,
     **reductions.RULES,
+    **series.RULES,
     **views.RULES,
 }
 
