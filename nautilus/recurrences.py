@@ -14,7 +14,7 @@ def recurrence(decay: torch.Tensor, inflow: torch.Tensor, dim: int = -1) -> torc
 
     It runs in eager too, and has gradients. Compiled, it is a scan that fuses with its neighbours.
     """
-    dtype = torch.result_type(decay, inflow)
+    dtype = torch.promote_types(decay.dtype, inflow.dtype)
     if not dtype.is_floating_point:
         raise NautilusError(f"recurrence needs floating tensors, not {dtype}")
     decay, inflow = torch.broadcast_tensors(decay.to(dtype), inflow.to(dtype))

@@ -53,7 +53,10 @@ class Family:
     @cached_property
     def visibility(self) -> dict[Fold, Visibility]:
         everything = Visibility(EVERYWHERE, EVERYWHERE, {}, TRUE)
-        return {f: everything if self.graph.riders(f) or self.graph.is_in_order(f) else visibility(self.graph, f) for f in self.graph.live_folds}
+        return {
+            f: everything if self.graph.riders(f) or self.graph.is_in_order(f) else visibility(self.graph, f)
+            for f in self.graph.live_folds
+        }
 
     def visible_share(self, fold: Fold) -> float:
         """About how much of a fold's axis its bounds leave."""
@@ -92,7 +95,11 @@ class Family:
             edges = (Inside(fold.axis), *self.visibility[fold].facts)
             return any(is_map(node, "where") and not set(edges).isdisjoint(walk(node.args[0])) for node in nodes)
 
-        return [fold for fold in self.graph.live_folds if fold.axis in self.matrix_axes and selects(fold) and not self.graph.is_in_order(fold)]
+        return [
+            fold
+            for fold in self.graph.live_folds
+            if fold.axis in self.matrix_axes and selects(fold) and not self.graph.is_in_order(fold)
+        ]
 
     @cached_property
     def lanewise(self) -> set[State]:

@@ -74,7 +74,11 @@ def nest_of(stage: Program) -> Nest:
     nest = Nest(tuple(in_order(axes)), tuple(stores))
     if single := {axis: const(0) for axis in nest.axes if axis.size == 1}:
         nest = nest.substituted(single)
-    nest = nest.mapped(Rewriter(after=in_place)).mapped(Rewriter(after=_flattened)).mapped(Rewriter(after=_unrolled_reduction))
+    nest = (
+        nest.mapped(Rewriter(after=in_place))
+        .mapped(Rewriter(after=_flattened))
+        .mapped(Rewriter(after=_unrolled_reduction))
+    )
     while changed := next(_splits(nest), None):
         nest = changed
     nest = next(_halves(nest), nest)

@@ -63,7 +63,9 @@ class NestSearch:
         chosen = [c for count in (2, 1) for c in combinations(axes[::-1], count)] + [()] * bool(
             self.nest.reductions or not axes
         )
-        bounded = [(self.floor_us(tiled, self.least_share), tiled[::-1]) for tiled in chosen if self.nest.ordered <= set(tiled)]
+        bounded = [
+            (self.floor_us(tiled, self.least_share), tiled[::-1]) for tiled in chosen if self.nest.ordered <= set(tiled)
+        ]
         return sorted(bounded, key=lambda pair: pair[0])
 
     @cached_property
@@ -206,7 +208,9 @@ class NestSearch:
             family, partial_graph(family.graph, family.split, parts), choice.knobs, self.bucket, f"{name}_parts", notes
         )
         merge = self._merge(family.split, parts)
-        return [first, *merge.kernels(merge.choices[0], f"{name}_merge", (f"merges the {parts} parts",))]
+        # Only Triton is sure to serve, so its kernels depend on no other generator's.
+        chosen = next(c for c in merge.choices if merge.families[c.family].backend in (family.backend, "triton"))
+        return [first, *merge.kernels(chosen, f"{name}_merge", (f"merges the {parts} parts",))]
 
 
 class StageSearch:

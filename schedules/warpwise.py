@@ -55,6 +55,8 @@ class Warpwise(CudaFamily):
         return alike if all(len(node.free & alike) < 2 for node in self.graph.nodes) else frozenset()
 
     def obstacle(self, target: Target) -> str | None:
+        if any(isinstance(node, Collapse) and node.dtype.itemsize < 4 for node in self.graph.nodes):
+            return "it reduces only in 32 bits or more"
         if self.teamed and not self.shared_axes:
             return "it has no axis to share"
         if not self.teamed and not self.graph.axes(Role.TILED, Role.WHOLE, Role.LOOP):

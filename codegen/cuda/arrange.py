@@ -80,7 +80,11 @@ class _Arranger:
             if isinstance(copy, Assign) and isinstance(copy.value, Var) and self.readers[copy.value] == 1:
                 made = ((n, s) for n, s in enumerate(result) if isinstance(s, Assign) and s.var is copy.value)
                 (first, source), last = next(made, (0, None)), result.index(copy)
-                if source and not isinstance(source.value, Running) and not any(copy.var in read_by(s) for s in result[first + 1 : last]):
+                if (
+                    source
+                    and not isinstance(source.value, Running)
+                    and not any(copy.var in read_by(s) for s in result[first + 1 : last])
+                ):
                     result[first] = Assign(copy.var, source.value)
                     del result[last]
         return result

@@ -43,10 +43,19 @@ class Consumer(RegisterWriter):
         super().__init__(words, forms)
         self.layout, self.threads = layout, GROUP_THREADS * layout.groups
         self.products: dict[Product, None] = {}
-        self.operands = {side for dot in self.survey.dots for side in dot.args[:2]}
+        self.waiting = self._waiting_out_a_loop()
         self.flights: list[_Flight] = []
         self.known: set[object] = set()  # the variables declared, tiles taken and operands packed in this scope
         self.turns = bool(self.kernel.knobs.get("turns")) and layout.groups == 2
+
+    def _waiting_out_a_loop(self) -> set[Var]:
+        """The rounded products that are made just before a loop, and so are best held packed."""
+        operands = {side for dot in self.survey.dots for side in dot.args[:2]}
+        found = set()
+        for body in (loop.body for loop in self.layout.every if isinstance(loop, Loop)):
+            last = max((n for n, statement in enumerate(body) if isinstance(statement, Loop)), default=0)
+            found |= {s.var for s in body[:last] if isinstance(s, Assign) and is_map(s.value, "cast")}
+        return {var for var in found - operands if var.dtype in NARROW and len(self.kernel.span(var)) == 2}
 
     def write(self) -> None:
         self._body(self.kernel.body, takes_turns=False)
@@ -105,7 +114,7 @@ class Consumer(RegisterWriter):
                     self.declare(var, self.forms.usual(var))
                 self._prepare(var, dot.args[2])
                 self._issue([(var, dot, *self._operands(dot))]).releases += releases
-            elif var.dtype in NARROW and var not in self.operands | self.exact and len(self.kernel.span(var)) == 2:
+            elif var in self.waiting:
                 self.hold_packed(var, statement.value, self.forms.usual(var))
             else:
                 self.assign(var, statement.value, is_new)

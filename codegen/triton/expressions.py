@@ -166,7 +166,11 @@ class Printer:
         keys = self.operand(node.args[0]).to(node.dtype).spread((*rows, node.axis), tiles)
         best = Code(f"tl.topk({keys.text}, {tiles[node.rank]})", node.dtype, (*rows, node.rank))
         onto = node.args[1]
-        return best if isinstance(onto, Const) else call("_merge_sorted", self.operand(onto).spread(best.dims, tiles), best)
+        return (
+            best
+            if isinstance(onto, Const)
+            else call("_merge_sorted", self.operand(onto).spread(best.dims, tiles), best)
+        )
 
     def _dot(self, node: Dot) -> Code:
         left, right, onto = node.args

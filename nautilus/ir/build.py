@@ -9,7 +9,21 @@ import torch
 
 from nautilus.errors import InternalError
 from nautilus.ir import affine
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Number, Operand, Reduce, Series, Tensor, is_const, is_map
+from nautilus.ir.expr import (
+    Axis,
+    Const,
+    Expr,
+    Fetch,
+    Load,
+    Map,
+    Number,
+    Operand,
+    Reduce,
+    Series,
+    Tensor,
+    is_const,
+    is_map,
+)
 from nautilus.ir.ops import OPERATORS, REDUCERS, arithmetic_type, holds_exactly, identity
 from nautilus.ir.sizes import Size, at_most, normal
 
@@ -262,7 +276,9 @@ def _substituted(expr: Expr, pairs: frozenset[tuple[Axis, Expr]]) -> Expr:
     if isinstance(expr, Reduce | Series):
         axis = bound_axis(expr.axis.size, (a for old in expr.free for a in values.get(old, old).free))
         args = [substitute(arg, values | {expr.axis: axis}) for arg in expr.args]
-        return reduce(expr.op, axis, args[0], expr.operands) if isinstance(expr, Reduce) else series(expr.op, axis, *args)
+        return (
+            reduce(expr.op, axis, args[0], expr.operands) if isinstance(expr, Reduce) else series(expr.op, axis, *args)
+        )
     return expr.with_args(tuple(substitute(arg, values) for arg in expr.args))
 
 

@@ -146,7 +146,9 @@ class Evaluator:
         depth = max((at.ndim for at in scope.values()), default=0)
         indices = self.whole([expr.axis])[expr.axis].view(-1, *[1] * depth)
         known = {node: value for node, value in done.items() if expr.axis not in node.free}
-        *terms, _ = torch.broadcast_tensors(*(self.value(t, {**scope, expr.axis: indices}, known) for t in expr.terms), indices)
+        *terms, _ = torch.broadcast_tensors(
+            *(self.value(t, {**scope, expr.axis: indices}, known) for t in expr.terms), indices
+        )
         at = self.value(expr.at, scope, done).clamp(0, len(indices) - 1)
         return SERIES[expr.op](*terms, 0).take_along_dim(at.reshape(*[1] * (depth + 1 - at.ndim), *at.shape), 0)[0]
 

@@ -136,7 +136,9 @@ class _Checker:
             case Running():
                 self.need(all(node.axis in term.free for term in node.terms), "a scan's terms do not span its axis")
             case Best():
-                self.need(self.kernel.tiles[node.rank] <= self.kernel.tiles[node.axis], "there are more ranks than keys")
+                self.need(
+                    self.kernel.tiles[node.rank] <= self.kernel.tiles[node.axis], "there are more ranks than keys"
+                )
             case Across():
                 outermost = any(isinstance(s, Assign) and s.value is node for s in self.kernel.body)
                 self.need(outermost and self.kernel.team is not None, "blocks are joined in a loop, or with no team")

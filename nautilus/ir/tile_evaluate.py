@@ -159,7 +159,11 @@ class _Tiles(Evaluator):
             case Best():
                 along, rank = self.dims.index(expr.axis), self.dims.index(expr.rank)
                 keys = args[0].expand(self.shape(expr.free - {expr.rank} | {expr.axis})).transpose(along, rank)
-                return torch.cat([keys, args[1].expand(self.shape(expr.free))], rank).topk(self.kernel.tiles[expr.rank], rank).values
+                return (
+                    torch.cat([keys, args[1].expand(self.shape(expr.free))], rank)
+                    .topk(self.kernel.tiles[expr.rank], rank)
+                    .values
+                )
             case Dot():
                 dim = self.dims.index(expr.axis)
                 left, right = (operand.double().movedim(dim, 0) for operand in args[:2])

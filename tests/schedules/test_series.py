@@ -129,9 +129,14 @@ def test_the_recurrence_and_its_gradients_follow_the_loop():
     def helper(decay, inflow):
         return nautilus.recurrence(decay, inflow, dim=1)
 
-    args, upstream = (torch.rand(2, 11, 1, requires_grad=True), torch.randn(2, 11, 3, requires_grad=True)), torch.randn(2, 11, 3)
+    args, upstream = (
+        (torch.rand(2, 11, 1, requires_grad=True), torch.randn(2, 11, 3, requires_grad=True)),
+        torch.randn(2, 11, 3),
+    )
     compiled = nautilus.compile(helper, interpret=True, strict=True)
-    expected, *others = ((out := fn(*args), *torch.autograd.grad(out, args, upstream)) for fn in (looped, helper, compiled))
+    expected, *others = (
+        (out := fn(*args), *torch.autograd.grad(out, args, upstream)) for fn in (looped, helper, compiled)
+    )
     for got in others:
         torch.testing.assert_close(got, expected)
     with pytest.raises(nautilus.NautilusError, match="dimension 3"):

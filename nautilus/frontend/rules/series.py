@@ -97,7 +97,9 @@ class _Keys:
             negative_zero = cast(is_minus, self.key_type)
         order = cast(order, self.key_type)
         earliness = cast(-at + ((1 << self.bits - 1) - 1), self.key_type)
-        return apply("shl", order if self.descending else ~order, self.bits) | apply("shl", earliness, 1) | negative_zero
+        return (
+            apply("shl", order if self.descending else ~order, self.bits) | apply("shl", earliness, 1) | negative_zero
+        )
 
     def value(self, key: Expr) -> Expr:
         order = cast(apply("shr", key if self.descending else ~key, self.bits), torch.int32)
