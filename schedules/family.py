@@ -191,6 +191,8 @@ class Family:
         )
         if self.dots and target.has_tma:
             found["tma"] = [0, 1]
+        if target.launches_early and self.backend == "triton":
+            found["early"] = [1]
         if not self.dots:
             found["stream"] = [0, 1]
         found |= self.mask_knobs(found)

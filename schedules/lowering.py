@@ -21,6 +21,7 @@ GENERATOR_KNOBS = (
     "warps",
     "stages",
     "tma",
+    "early",
     "stream",
     "overlap",
     "turns",

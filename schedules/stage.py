@@ -152,7 +152,7 @@ class NestSearch:
         """A merge is little more than a launch, unless other reductions or many elements are left to it."""
         inside, spanned = set(walk(*fold.results)), frozenset().union(*(result.free for result in fold.results))
         if inside.issuperset(self.nest.reductions) and spanned.issuperset(set(self.nest.axes) - {fold.axis}):
-            return cost.LAUNCH_US + 2 * cost.MEMORY_LATENCY_US
+            return cost.launch_us(self.setting.target) + 2 * cost.MEMORY_LATENCY_US
         return min((choice.estimate_us for choice in self._merge(fold, 2).choices), default=math.inf)
 
     def _layouts(self, tiled: tuple[Axis, ...]) -> Iterator[Layout]:
@@ -177,7 +177,7 @@ class NestSearch:
     def _loop_choices(self) -> Iterator[frozenset[Size]]:
         options: list[list[Size | None]] = []
         sorts = [node for node in self.nest.nodes if isinstance(node, Series)]
-        for size in dict.fromkeys(node.axis.size for node in (*self.nest.reductions, *sorts)):
+        for size in dict.fromkeys(node.axis.size for nodes in (self.nest.reductions, sorts) for node in nodes):
             length = self.bucket.largest(size)
             alike = [node for node in self.nest.reductions if node.axis.size == size]
             longest = LONGEST_WHOLE_PRODUCT if any(map(is_contraction, alike)) else LONGEST_WHOLE

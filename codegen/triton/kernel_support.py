@@ -53,6 +53,13 @@ def _kernel(do_not_specialize: tuple[str, ...] = (), **options: Any) -> Any:
 
 
 @_jit
+def _follow_previous_kernel():
+    # This kernel may start before the previous one ends. Once that one has, the next may start likewise.
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()
+
+
+@_jit
 def _maximum(a, b):
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 

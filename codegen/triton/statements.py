@@ -32,7 +32,7 @@ from nautilus.ir.tile import (
 from nautilus.source import digest
 
 _SUPPORT = Support((Path(__file__).with_name("kernel_support.py"),))
-_OPTIONS = {"warps": "num_warps", "stages": "num_stages", "maxnreg": "maxnreg"}
+_OPTIONS = {"warps": "num_warps", "stages": "num_stages", "maxnreg": "maxnreg", "early": "launch_pdl"}
 # Triton's launcher takes these for itself, from among the kernel's parameters and its options.
 _KEYWORDS = ("grid", "warmup", "options", "params", "specialization", "specialize_impl", "backend", "debug", "stream")
 
@@ -62,6 +62,8 @@ class _Writer(Printer):
         self._unsynchronised: set[Tensor] = set()
 
     def function_body(self) -> list[str]:
+        if self.kernel.knobs.get("early"):
+            self.scope.lines.append("_follow_previous_kernel()")
         self.define(BLOCK, Code("tl.program_id(0)", torch.int32).to(self.held(BLOCK)))
         self.body(self.kernel.body)
         sizes = {p: name for p, name in self.parameters.items() if not isinstance(p, Tensor | Descriptor)}

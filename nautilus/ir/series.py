@@ -16,7 +16,7 @@ def solved_recurrence(decay: torch.Tensor, inflow: torch.Tensor, dim: int) -> to
     for reach in (1 << n for n in range(max(len(h) - 1, 0).bit_length())):
         h = torch.cat([h[:reach], torch.addcmul(h[reach:], a[reach:], h[:-reach])])
         a = torch.cat([a[:reach], a[reach:] * a[:-reach]])
-    return h.movedim(0, dim)
+    return torch.movedim(h, 0, dim)
 
 
 # The meaning of each in torch, along a dimension.

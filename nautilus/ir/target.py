@@ -19,3 +19,8 @@ class Target:
     has_tma: bool
     matrix_rows: int  # the rows of one tensor-core instruction at full rate
     registers: int = 65536  # in one processor
+
+    @property
+    def launches_early(self) -> bool:
+        """Whether a kernel can start up while the one before it ends."""
+        return self.capability >= (9, 0)

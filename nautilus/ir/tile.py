@@ -215,7 +215,8 @@ class Kernel:
 
     `tiles` gives each axis its tile size, a power of two, in the order in which a tile's dimensions are laid out.
     Axes and variables have distinct identifiers as names. A variable or axis first set in a loop ends with the loop.
-    `knobs` is for the generator: `warps`, `stages`, and `tma` (1 to use the copy engine for the accesses that fit it).
+    `knobs` is for the generator: `warps`, `stages`, `tma` (1 to use the copy engine for the accesses that fit it),
+    `early` (1 to start up while the previous kernel ends), and those that each family describes.
     """
 
     name: str

@@ -34,6 +34,14 @@ def wide_product(a, b):
     return (a @ b.T).float() * 0.5
 
 
+def distances(x, centroids, norms):
+    return norms - 2 * (x @ centroids.T).float()
+
+
+def nearest(x, centroids, norms):
+    return tuple(distances(x, centroids, norms).min(-1))
+
+
 def _growing_logits(d):
     q, k, v = qkv(1, 1, 1, 140, 330, 64)(d)
     return q * 4, k * torch.linspace(0.1, 8, 330, device=k.device, dtype=k.dtype)[:, None], v
@@ -92,7 +100,7 @@ CASES = {
         lambda d: (*_linear(130, 1040, 150)(d), *_linear(130, 1096, 150)(d)),
         *(128, 128, FAST | {"stages": 3, "run": 1, "narrow": 1}),
     ),
-    "nearest": (suite.nearest_centroid, lambda d: (d.normal(200, 32), d.normal(300, 32)), 128, 128, FAST | {"run": 1}),
+    "nearest": (nearest, lambda d: (*_linear(200, 32, 300)(d), d.uniform(300)), 128, 128, FAST | {"run": 1}),
 }
 
 
@@ -111,10 +119,7 @@ def scheduled(fn, args, rows, tile, knobs):
         wanted = {name: value for name, value in knobs.items() if name != "split" or name in choice.knobs}
         return replace(choice, knobs={**choice.knobs, "cluster": 1, "longest_first": 0, **tiles, **wanted})
 
-    plans = {
-        space: unpruned(max(space.plans, key=lambda plan: fn is suite.nearest_centroid and len(plan.stages)), "cuda")
-        for space in spaces_of(pieces)
-    }
+    plans = {space: unpruned(space.plans[0], "cuda") for space in spaces_of(pieces)}
     decisions = {s: Decision(plan, tuple(map(forced, plan.stages))) for s, plan in plans.items()}
     schedule = link(program, pieces, decisions)
     assert any("turns" in kernel.knobs for kernel in schedule.kernels)
@@ -127,7 +132,7 @@ def assert_matches(fn, inputs, device, schedule_for, load):
     by_name = dict(zip(fn.__code__.co_varnames, args, strict=False))
     got = load(schedule)(*(by_name[value.name] for value in schedule.inputs))
     wide = [widened(arg) for arg in args]
-    ranked = suite.centroid_distances(*wide) if fn is suite.nearest_centroid else None
+    ranked = distances(*wide) if fn is nearest else None
     verdict = judge(got, fn(*args), fn(*wide), ranked)
     assert verdict["right"], verdict
 

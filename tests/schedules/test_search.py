@@ -36,7 +36,7 @@ def test_further_functions_are_right(name):
     assert_every_family_matches(workload.fn, *args, most=2, rtol=3e-2, atol=3e-2)
 
 
-@pytest.mark.parametrize("name", ["decode_gqa_b1", "rmsnorm_linear", "lora", "cross_entropy", "nearest_centroid"])
+@pytest.mark.parametrize("name", ["decode_gqa_b1", "rmsnorm_linear", "lora", "add_rmsnorm", "nearest_centroid"])
 def test_pruned_and_exhaustive_search_agree(name):
     workload = suite.WORKLOADS[name]
     (space,) = spaces_of(searched(workload.fn, workload.inputs(Draw("meta", 0)))[1])
