@@ -156,6 +156,14 @@ def _floor_divide_floats(a, b):
 
 
 @_jit
+def _byte_of(x):
+    # The mask is kept from LLVM. Without it, ptxas 12.8 loses every second byte of a conversion to fp8.
+    word = x.to(tl.uint8, bitcast=True).to(tl.int32)
+    word = tl.inline_asm_elementwise("and.b32 $0, $1, 255;", "=r,r", [word], dtype=tl.int32, is_pure=True, pack=1)
+    return word.to(tl.uint8)
+
+
+@_jit
 def _overflowing(x, overflows, dtype: tl.constexpr):
     # The GPU's conversion to fp8 saturates. The code after the largest number is infinity, or else NaN.
-    return (x.to(dtype).to(tl.uint8, bitcast=True) + overflows.to(tl.uint8)).to(dtype, bitcast=True)
+    return (_byte_of(x.to(dtype)) + overflows.to(tl.uint8)).to(dtype, bitcast=True)

@@ -125,6 +125,8 @@ def _first_overflow(dtype: torch.dtype) -> float | None:
 
 
 def bitcast(value: Code, dtype: torch.dtype) -> Code:
+    if value.dtype.is_floating_point and value.dtype.itemsize == 1:
+        value = Code(f"_byte_of({value.text})", torch.uint8, value.dims)
     value = value.to(torch.uint8) if value.dtype == torch.bool else value
     return cast(value.bits_as(torch.uint8), dtype) if dtype == torch.bool else value.bits_as(dtype)
 

@@ -26,7 +26,11 @@ _PACKED = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torc
 _LIBDEVICE = {"rint": torch.round} | {
     name: getattr(torch, name) for name in ("exp", "expm1", "log1p", "tanh", "erf", "pow", "fmod", "trunc")
 }
-_ASSEMBLY = {"ex2.approx.ftz.f32": np.exp2, "rcp.approx.ftz.f32": np.reciprocal}
+_ASSEMBLY: dict[str, Callable[[Any], Any]] = {
+    "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(_flushed(x))),
+    "rcp.approx.ftz.f32": lambda x: _flushed(np.reciprocal(_flushed(x))),
+    "and.b32": lambda word: word & 255,
+}
 _COMBINERS = {"_maximum": np.maximum, "_minimum": np.minimum, "_sum": np.add, "_product": np.multiply}
 
 
@@ -125,11 +129,12 @@ def _by_torch(function: Callable[..., torch.Tensor], *args: Any) -> Any:
     return _like(tl.broadcast(args[0], args[-1])[0], values.numpy())
 
 
-def _assembly(text: str, constraints: str, args: list[Any], **_: Any) -> Any:
-    def flushed(x: Any) -> Any:
-        return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * np.float32(0), x)
+def _flushed(x: Any) -> Any:
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, x * np.float32(0), x)
 
-    return _like(args[0], flushed(_ASSEMBLY[text.split()[0]](flushed(args[0].handle.data))))
+
+def _assembly(text: str, constraints: str, args: list[Any], **_: Any) -> Any:
+    return _like(args[0], _ASSEMBLY[text.split()[0]](args[0].handle.data))
 
 
 def _reduce(tile: Any, axis: int, combine: Any) -> Any:

@@ -23,6 +23,7 @@ from nautilus.ir.tile import Collapse, Enter, Store
 from nautilus.schedules.targets import DEFAULT, TARGETS
 from nautilus.source import execute
 from tests.codegen.programs import BF16, F32, TRUE, ZERO, attention, elementwise, matmul, one_kernel, row_norm
+from tests.schedules.running import best_schedule
 
 N = sympy.Symbol("n", positive=True, integer=True)
 
@@ -166,3 +167,14 @@ def test_a_float32_sum_of_products_stays_off_the_tensor_cores():
     product = Collapse("sum", r, fetch(a, i * 32 + r) * fetch(b, r * 32 + j))
     body = [*(Enter(axis, ZERO) for axis in (i, r, j)), Store(out, i * 32 + j, product, TRUE)]
     assert "tf32" not in build(one_kernel("exact", [a, b], [out], {i: 32, r: 32, j: 32}, 1, body)).listings["ptx"]
+
+
+@pytest.mark.parametrize("narrow", [torch.float8_e5m2, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    "use", [lambda x: x.float().sum(-1), lambda x: x.view(torch.uint8) + 3], ids=["values", "bytes"]
+)
+def test_a_cast_to_fp8_reads_no_undefined_register(narrow, use):
+    """ptxas 12.8 puts R1, the stack pointer, for the second byte of a conversion whose bytes enter a paired add."""
+    schedule = best_schedule(lambda x: use(x.to(narrow)), torch.empty(3000, 131, device="meta"))
+    sass = build(schedule).listings["sass"]
+    assert "F2FP.SATFINITE" in sass and not re.search(r", R1\b", sass)
