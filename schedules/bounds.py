@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from nautilus.ir.algebra import Program
-from nautilus.ir.expr import Axis, Expr, Reduce, Tensor, is_map, walk
+from nautilus.ir.expr import Axis, Expr, Reduce, Tensor, is_map, tensors_read, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.space import Setting
 from nautilus.ir.strides import contiguous_axis
@@ -36,18 +36,20 @@ def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting
     def again(node: Expr) -> float:
         return _volume((axis for axis in points if axis not in node.free), bucket)
 
-    products = arithmetic = traffic = 0.0
+    arithmetic = traffic = 0.0
+    distinct: dict[object, float] = {}  # products of the same tensors may turn out to be one tile
     for node in nest.reductions:
         terms = _volume((*node.free, node.axis), bucket) * again(node)
         if _on_tensor_cores(node, points):
-            products += 2 * terms / target.matrix_flops_per_us
+            key = frozenset(tensors_read(node)), node.axis.size
+            distinct[key] = max(distinct.get(key, 0), 2 * terms / target.matrix_flops_per_us)
         else:
             arithmetic += terms / (LANES * target.processors * target.cycles_per_us)
     accesses = [*((f.tensor, f.offset) for f in nest.fetches), *((s.tensor, s.offset) for s in nest.stores)]
     for tensor, offset in accesses:
         width = SECTOR if contiguous_axis(offset) in points else tensor.dtype.itemsize
-        traffic = max(traffic, _volume(offset.free, bucket) * again(offset) * width)
-    return EARLY_LAUNCH_US + share * max(products, arithmetic, traffic / target.cache_bytes_per_us)
+        traffic = max(traffic, min(_volume(offset.free, bucket), bucket.typical(tensor.span)) * again(offset) * width)
+    return EARLY_LAUNCH_US + share * max(sum(distinct.values()), arithmetic, traffic / target.cache_bytes_per_us)
 
 
 def may_skip(nest: Nest) -> bool:

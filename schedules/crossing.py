@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from nautilus.ir.algebra import Call, Definition, Program, View, axes_of
 from nautilus.ir.build import const
-from nautilus.ir.expr import Expr, Reduce, Series, Tensor, walk
+from nautilus.ir.expr import Expr, Load, Reduce, Series, Tensor, walk
 from nautilus.ir.sizes import product
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import sides
@@ -70,10 +70,16 @@ def _joined(by_rows: Program, by_columns: Program, whole: Program) -> list[Part]
     if not 0 < len(totals) <= MOST_COLUMN_REDUCTIONS or any(n.axis.size != rows or n.free != {column} for n in totals):
         return None
     in_rows = (n for n in walk(*(step.body for step in row_steps)) if isinstance(n, Reduce))
-    if any(node.axis.size != width or column in node.free for node in in_rows):
+    if any(node.axis.size != width or column in node.free or _runs_down(node, matrix) for node in in_rows):
         return None
     views = (View(step.tensor, own.tensor) for step, own in zip(column_steps, moved, strict=True))
     return [region_of([*row_steps, *moved], whole), *views]
+
+
+def _runs_down(node: Reduce, matrix: Tensor) -> bool:
+    """Whether it runs along a column, which in a square matrix is as long as a row."""
+    loads = (load for load in walk(node.body) if isinstance(load, Load) and load.tensor == matrix)
+    return any(node.axis in index.free for load in loads for index in load.args[:-1])
 
 
 def _along_columns(step: Definition, leading: int) -> Definition:

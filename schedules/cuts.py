@@ -20,11 +20,11 @@ Cut = tuple[Expr, ...]  # values over `axes_of` their shape, which are stored to
 @lru_cache(maxsize=4096)
 def canonical(node: Expr) -> tuple[Expr, list[Axis]]:
     """The node over positional axes, which is the same wherever it is used, and its own axes in that order."""
-    loads = [n for n in walk(node) if isinstance(n, Load)]
-    by_memory = dict.fromkeys(axis for n in loads for index in n.args for axis in in_order(index.free & node.free))
-    # Axes that every operand has are batches, and go first.
-    axes = sorted(by_memory, key=lambda axis: not all(axis in n.free for n in loads))
-    axes += [axis for axis in in_order(node.free) if axis not in by_memory]
+    loads = sorted((n for n in walk(node) if isinstance(n, Load)), key=lambda n: not node.free <= n.free)
+    axes = list(dict.fromkeys(axis for n in loads for index in n.args for axis in in_order(index.free & node.free)))
+    if not loads or not node.free <= loads[0].free:  # with no layout to follow, the axes of every operand go first
+        axes.sort(key=lambda axis: not all(axis in n.free for n in loads))
+    axes += [axis for axis in in_order(node.free) if axis not in axes]
     return substitute(node, dict(zip(axes, axes_of(axis.size for axis in axes), strict=True))), axes
 
 
@@ -45,6 +45,8 @@ class Cuts:
             for operand in node.body.args if product and is_map(node.body, "mul") else ():
                 if operand.free and not isinstance(stored_value(operand), Load | Reduce):
                     cuts[self._offer(operand, narrow),] = None
+            if not node.free and any(isinstance(n, Reduce) and node.axis in n.free for n in walk(node.body)):
+                cuts[self._offer(node.body, None),] = None  # such as the loss of each row, before their mean
             # A whole result is cut from its store only where that widens it, which cuBLAS does not do.
             widened = [step.tensor.dtype for step in self.steps if step.body is node] == [node.dtype]
             if node not in variant.terms or (narrow and widened):

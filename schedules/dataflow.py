@@ -21,14 +21,17 @@ class Dataflow:
     def __init__(self, program: Program, steps: list[Step]) -> None:
         self.size, self.steps = program.bucket.typical, steps
         self.defined = {step.tensor: step for step in steps if isinstance(step, Definition)}
+        self.places = {step.tensor: place for place, step in enumerate(steps) if isinstance(step, Definition)}
         self.users: dict[Tensor, list[int]] = defaultdict(list)
         self.reads = [step.reads for step in steps]
         self.stored = {output for output in program.outputs if isinstance(output, Tensor)}
+        self.handed_over = set[Tensor]()  # stored between rounds, which are not to be joined again
         for place, step in enumerate(steps):
             for tensor in self.reads[place]:
                 self.users[tensor].append(place)
             if not isinstance(step, Definition):
                 self.stored.update([step.tensor] if isinstance(step, Update) else self.reads[place])
+        self.largest_given = max((self.size(t.numel) for t in self.users if t not in self.defined), default=0)
         self.products = {t: node for t, step in self.defined.items() if (node := self._product(step))}
 
     def _product(self, step: Definition) -> Reduce | None:

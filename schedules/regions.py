@@ -13,9 +13,10 @@ from nautilus.ir.printer import show_program
 from nautilus.ir.sizes import Bucket, product
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced, ordered_axes
+from nautilus.schedules.pieces import in_pieces
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.sharing import SMALL, span_of
-from nautilus.schedules.storage import MOST_NODES, MOST_REDUCTIONS, live_steps, stored_tensors
+from nautilus.schedules.storage import MOST_NODES, MOST_REDUCTIONS, planned_storage
 
 Member = Definition | Update
 Part = list[Member] | View | Call
@@ -26,27 +27,25 @@ LONG_PRODUCT = 1 << 32  # multiplications that take several times as long as a l
 
 def partition(program: Program) -> list[Program | View | Call]:
     """Regions and host steps in running order. No step of a region reads another step of it."""
-    steps = live_steps(program)
-    stored = stored_tensors(program, steps)
-    inline = Inliner()
+    flow, inline = planned_storage(program), Inliner()
     parts: list[Part] = []
     aliased = set[Tensor]()  # memory that has two names by now
-    for step in steps:
+    for step in flow.steps:
         if isinstance(step, Update):
             index = tuple(map(inline, step.index))
             for member in _safe_update(replace(step, index=index, body=inline(step.body), mask=inline(step.mask))):
-                _place(member, parts, aliased, program.bucket)
+                _place(member, parts, aliased, program.bucket, flow.handed_over)
         elif not isinstance(step, Definition):
             parts.append(step)
             aliased.update(step.reads, step.writes)
-        elif step.tensor not in stored:
+        elif step.tensor not in flow.stored:
             inline.bodies[step.tensor] = replace(step, body=inline(step.body))
         else:
-            _place(replace(step, body=inline(step.body)), parts, aliased, program.bucket)
+            _place(replace(step, body=in_pieces(inline(step.body))), parts, aliased, program.bucket, flow.handed_over)
     return [region_of(part, program) if isinstance(part, list) else part for part in parts]
 
 
-def _place(step: Member, parts: list[Part], aliased: set[Tensor], bucket: Bucket) -> None:
+def _place(step: Member, parts: list[Part], aliased: set[Tensor], bucket: Bucket, apart: set[Tensor]) -> None:
     """Add `step` to a recent group whose kernel it can share, or else start a new one."""
     for part in parts[: -FARTHEST_SIBLING - 1 : -1]:
         if isinstance(part, Call):
@@ -55,7 +54,8 @@ def _place(step: Member, parts: list[Part], aliased: set[Tensor], bucket: Bucket
         if any(isinstance(member, Update) and member.tensor in aliased for member in members):
             break
         if isinstance(part, list):
-            joining = _reading_through(part, step) if isinstance(step, Definition) else step
+            readable = [member for member in part if member.tensor not in apart]
+            joining = _reading_through(readable, step) if isinstance(step, Definition) else step
             if _gains_from_sharing(part, joining, bucket):
                 part.append(joining)
                 return

@@ -6,13 +6,14 @@ from itertools import accumulate, islice
 
 from nautilus.ir.algebra import Call, Definition, Step, Update
 from nautilus.ir.build import substitute
-from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, Tensor, in_order, walk
+from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, Tensor, in_order, tensors_read, walk
 from nautilus.ir.ops import OPERATORS
 from nautilus.schedules.dataflow import Dataflow, is_copy
 
 SMALL = 1 << 20  # elements that take about as long to move as a kernel takes to start
 LARGEST_TABLE = 1 << 22  # that is worth storing although it is larger than what it is made from
 MOST_REPEATS = 3  # of a product that waits for memory
+WIDEST_TILE = 256
 MANY_KERNELS, MANY_SOURCES = 3, 3
 
 
@@ -50,12 +51,17 @@ def cut_shared_products(flow: Dataflow) -> None:
 
 
 def cut_repeated_products(flow: Dataflow) -> None:
-    """A product is stored if elementwise steps read its elements too often, as rotating or appending it does."""
+    """A product is stored if its elements are read too often, as rotating, appending or normalising it does."""
     held: dict[Tensor, set[Expr]] = {}  # the elements of unstored products that make one element of a definition
+    passed: dict[Tensor, set[Tensor]] = {}  # the products over which it makes a pass that no tile can hold
     for tensor, step in flow.defined.items():
+        passed[tensor] = set()
         if tensor in flow.products:
             held[tensor] = set() if flow.is_expansive(tensor) else {Load(tensor, step.axes)}
             continue
+        is_long = any(isinstance(n, Reduce) and flow.size(n.axis.size) > WIDEST_TILE for n in walk(step.body))
+        for source in filter(flow.is_inlined, step.reads):
+            passed[tensor] |= passed[source].union(tensors_read(*held[source]) if is_long else ())
         held[tensor] = {
             substitute(element, dict(zip(flow.defined[node.tensor].axes, node.args, strict=True)))
             for node in walk(step.body, enter=lambda node: not isinstance(node, Reduce))
@@ -66,6 +72,7 @@ def cut_repeated_products(flow: Dataflow) -> None:
         elements = flow.size(tensor.numel)
         for product, reads in Counter(node.tensor for node in held[tensor] if isinstance(node, Load)).items():
             most = 1 if flow.is_heavy(product) else MOST_REPEATS
+            reads += product in passed[tensor] and elements >= flow.size(product.numel)
             costly = flow.volume(flow.products[product].body) > elements
             if costly and reads * elements > most * flow.size(product.numel):
                 flow.stored.add(flow.end_of_epilogue(product))
@@ -106,7 +113,6 @@ def cut_shared_maps(flow: Dataflow) -> None:
     cones = _cones(flow)
     sinks: dict[Tensor, set[Sink]] = defaultdict(set)
     before = list(accumulate(isinstance(step, Call) or step.tensor in flow.products for step in flow.steps))
-    places = {step.writes[0]: place for place, step in enumerate(flow.steps) if isinstance(step, Definition)}
     for place in reversed(range(len(flow.steps))):
         step = flow.steps[place]
         own: set[Sink] = {place}
@@ -118,7 +124,7 @@ def cut_shared_maps(flow: Dataflow) -> None:
             if tensor in flow.stored:
                 own = {place if cones[tensor].has_product else _Siblings(before[place], span_of(step))}
             elif cones[tensor].has_product:  # that operand is computed in the kernel, whatever else is stored
-                own = {places[sink] if isinstance(sink, Tensor) else sink for sink in own}
+                own = {flow.places[sink] if isinstance(sink, Tensor) else sink for sink in own}
             elif _repeats(flow, step) and any(isinstance(sink, Tensor) for sink in own):
                 own |= {place}  # the product would compute its operand for each repeat
             if tensor in flow.products and flow.is_heavy(tensor):

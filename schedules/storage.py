@@ -6,16 +6,18 @@ from nautilus.schedules.chains import cut_between_products
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced
+from nautilus.schedules.rounds import cut_rounds
 from nautilus.schedules.sharing import cut_repeated_products, cut_shared_maps, cut_shared_products
 
 MOST_NODES, MOST_REDUCTIONS, MOST_DEPTH = 300, 12, 80
 
 
-def stored_tensors(program: Program, steps: list[Step]) -> set[Tensor]:
-    flow = Dataflow(program, steps)
-    for cut in (cut_between_products, cut_shared_products, cut_repeated_products, cut_shared_maps, _bound_regions):
+def planned_storage(program: Program) -> Dataflow:
+    flow = Dataflow(program, live_steps(program))
+    products = cut_between_products, cut_shared_products, cut_repeated_products
+    for cut in (*products, cut_shared_maps, cut_rounds, _bound_regions):
         cut(flow)
-    return flow.stored
+    return flow
 
 
 def mutated_by(step: Step) -> list[Tensor]:

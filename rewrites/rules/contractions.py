@@ -70,4 +70,13 @@ def join_siblings(k: Axis, o: Operands, x: Term, a: Term, b: Term) -> Iterator[R
                 yield rewrite(left, to=total(k, joined, o), floats=floats)
 
 
-RULES = (reorder, expose_contraction, widen_contraction, join_siblings)
+@rule("contractions")
+def split_bias(j: Axis, o: Operands, s: Term, b: Term) -> Iterator[Rewrite]:
+    """Σⱼ (sⱼ + bⱼ) = Σⱼ sⱼ + Σⱼ bⱼ, which leaves a product s alone under the sum, where it can be reordered."""
+    for body in either_order(s, b, "add"):
+        yield rewrite(total(j, body, o), to=total(j, s) + total(j, b),
+                      floats=[has(s, Trait.TAME | Trait.REDUCED), has(b, Trait.TAME | Trait.DIRECT)],
+                      only=[depends_on(s, j), depends_on(b, j)])  # fmt: skip
+
+
+RULES = (reorder, split_bias, expose_contraction, widen_contraction, join_siblings)

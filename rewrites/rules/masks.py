@@ -29,7 +29,8 @@ def mask_outwards(p: Mask, x: Term, y: Term) -> Iterator[Rewrite]:
     masked = where(p, x, HIDDEN)
     for left, inner in zip(either_order(masked, y, "add"), either_order(x, y, "add"), strict=True):
         yield rewrite(left, to=where(p, inner, HIDDEN), when=[has(y, Trait.CAPPED)])
-    yield rewrite(masked - y, to=where(p, x - y, HIDDEN), when=[has(y, Trait.FLOORED)])
+    # A statistic stays outside, where a repair can see it.
+    yield rewrite(masked - y, to=where(p, x - y, HIDDEN), when=[has(y, Trait.FLOORED)], only=[has(y, Trait.DIRECT)])
     yield rewrite(masked * y, to=where(p, x * y, HIDDEN), when=[has(y, Trait.POSITIVE)])
 
 

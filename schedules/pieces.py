@@ -1,0 +1,59 @@
+"""Reductions over an axis that is really two: rows and columns flattened, or a few elements joined to many."""
+
+from collections.abc import Iterator
+
+from nautilus.ir.build import Rewriter, apply, fresh_axis, reduce, substitute
+from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, is_map, walk
+from nautilus.ir.ops import REDUCERS
+from nautilus.ir.sizes import Size, exact_quotient, normal
+
+MOST_JOINED = 4  # elements, such as a sink or the newest key, that are taken apart from those they were joined to
+
+
+def in_pieces(body: Expr) -> Expr:
+    return Rewriter(after=_taken_apart)(body)
+
+
+def _taken_apart(node: Expr) -> Expr:
+    if not isinstance(node, Reduce) or REDUCERS[node.op].position:
+        return node
+    return next(_by_rows(node), None) or next(_at_seam(node), node)
+
+
+def _running(body: Expr, axis: Axis) -> list[Expr]:
+    return [node for node in walk(body, enter=lambda node: axis in node.free) if axis in node.free]
+
+
+def _by_rows(node: Reduce) -> Iterator[Expr]:
+    """Row by row, if inner reductions read what a whole row or column shares. Flat, each element would redo them."""
+    inner = [part for part in _running(node.body, node.axis) if isinstance(part, Reduce)]
+    for width in _widths(node):
+        row, column = fresh_axis(exact_quotient(node.axis.size, width)), fresh_axis(width)
+        index = {node.axis: row * width + column}
+        loads = (load for part in inner for load in walk(substitute(part, index)) if isinstance(load, Load))
+        if any(len(load.free & {row, column}) == 1 for load in loads):
+            along_row = reduce(node.op, column, substitute(node.body, index), node.operands)
+            yield _taken_apart(reduce(node.op, row, _taken_apart(along_row)))
+
+
+def _widths(node: Reduce) -> list[Size]:
+    """The lengths of the last dimensions that the axis stands for."""
+    ends = (part for part in _running(node.body, node.axis) if is_map(part, "mod", "floordiv"))
+    divisors = (part.args[1] for part in ends if part.args[0] is node.axis)
+    widths = dict.fromkeys(divisor.value for divisor in divisors if isinstance(divisor, Const))
+    fitting = [width for width in widths if exact_quotient(node.axis.size, width) not in (None, 1)]
+    return sorted(fitting, key=lambda width: sum(exact_quotient(width, other) is not None for other in fitting))
+
+
+def _at_seam(node: Reduce) -> Iterator[Expr]:
+    """Each side by itself, if the terms are reduced from others. The long side then keeps its loop bounds."""
+    axis, nodes = node.axis, _running(node.body, node.axis)
+    for select in nodes if any(isinstance(part, Reduce) for part in nodes) else ():
+        test = select.args[0] if is_map(select, "where") else axis
+        if is_map(test, "lt") and test.args[0] is axis and isinstance(seam := test.args[1], Const):
+            sizes = seam.value, normal(axis.size - seam.value)
+            if any(isinstance(size, int) and 0 < size <= MOST_JOINED for size in sizes):
+                head, tail = map(fresh_axis, sizes)
+                sides = ((head, head), (tail, tail + seam.value))
+                parts = (reduce(node.op, own, substitute(node.body, {axis: at}), node.operands) for own, at in sides)
+                yield apply(REDUCERS[node.op].combine, *parts)
