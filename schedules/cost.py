@@ -103,9 +103,13 @@ class Model:
         moved = moved * self._distinct_share(offset, tensor)
         return np.minimum(moved, whole) if whole <= SMALL_TABLE else moved
 
+    def picks_rows(self, offset: Expr) -> bool:
+        """Whether data says where a whole run of elements lies."""
+        return contiguous_axis(offset) is not None and any(isinstance(node, Fetch) for node in walk(offset))
+
     def _distinct_share(self, offset: Expr, tensor: Tensor) -> float:
         """The share of an access's elements that differ, where its offset divides or looks up."""
-        if all(isinstance(atom, Axis) for atom in linear(offset).terms):
+        if all(isinstance(atom, Axis) for atom in linear(offset).terms) or self.picks_rows(offset):
             return 1.0
         return float(np.clip(self.size(tensor.span) / _times(self.size(axis.size) for axis in offset.free), 1 / 16, 1))
 

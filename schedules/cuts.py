@@ -2,30 +2,19 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from functools import lru_cache
 
 import torch
 
-from nautilus.ir.algebra import Definition, Program, Update, axes_of
-from nautilus.ir.build import Rewriter, load, substitute, widen
+from nautilus.ir.algebra import Definition, Program, Update
+from nautilus.ir.build import Rewriter, load, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
 from nautilus.ir.space import Variant
+from nautilus.schedules.canonical import canonical
 from nautilus.schedules.fusion import fuse
 from nautilus.schedules.products import is_contraction, stored_value
 from nautilus.schedules.regions import Member, can_share_kernel, region_of
 
 Cut = tuple[Expr, ...]  # values over `axes_of` their shape, which are stored together
-
-
-@lru_cache(maxsize=4096)
-def canonical(node: Expr) -> tuple[Expr, list[Axis]]:
-    """The node over positional axes, which is the same wherever it is used, and its own axes in that order."""
-    loads = sorted((n for n in walk(node) if isinstance(n, Load)), key=lambda n: not node.free <= n.free)
-    axes = list(dict.fromkeys(axis for n in loads for index in n.args for axis in in_order(index.free & node.free)))
-    if not loads or not node.free <= loads[0].free:  # with no layout to follow, the axes of every operand go first
-        axes.sort(key=lambda axis: not all(axis in n.free for n in loads))
-    axes += [axis for axis in in_order(node.free) if axis not in axes]
-    return substitute(node, dict(zip(axes, axes_of(axis.size for axis in axes), strict=True))), axes
 
 
 class Cuts:
@@ -43,7 +32,7 @@ class Cuts:
             # Eager stores a product, and its operands, in their 16-bit type. A rewritten one might overflow float16.
             narrow = node.operands if product and (node.operands != torch.float16 or not variant.rules) else None
             for operand in node.body.args if product and is_map(node.body, "mul") else ():
-                if operand.free and not isinstance(stored_value(operand), Load | Reduce):
+                if operand.free and (not isinstance(stored_value(operand), Load | Reduce) or _gathers(operand)):
                     cuts[self._offer(operand, narrow),] = None
             if not node.free and any(isinstance(n, Reduce) and node.axis in n.free for n in walk(node.body)):
                 cuts[self._offer(node.body, None),] = None  # such as the loss of each row, before their mean
@@ -79,6 +68,13 @@ class Cuts:
         while any(name == tensor.name for step in self.steps for tensor in (*step.reads, *step.writes)):
             name += "_"
         return Tensor.dense(name, (axis.size for axis in in_order(value.free)), self.types[value])
+
+
+def _gathers(operand: Expr) -> bool:
+    """Whether rows are picked one by one, which the copy engine cannot do."""
+    loaded = stored_value(operand)
+    picked = (node for index in loaded.args for node in walk(index) if isinstance(node, Load))
+    return isinstance(loaded, Load) and any(len(node.free) == len(loaded.free) - 1 > 1 for node in picked)
 
 
 def _passes(alike: list[Reduce]) -> list[list[Reduce]]:

@@ -140,9 +140,9 @@ class _Summand:
     def _affine(self, expr: Expr) -> tuple[Expr, float] | None:
         """x and s, if `expr` is s·x plus what is the same all along the axis, for early data x and a constant s."""
         if expr not in self.late:
-            data, scale = expr.args if is_map(expr, "mul") else (expr, expr)
-            if isinstance(scale, Const) and scale.value > 0 and ("max", data) in self.monoid.states:
-                return data, scale.value  # which saves a second running maximum
+            data, factor = expr.args if is_map(expr, "mul") else (expr, expr)
+            if isinstance(factor, Const) and factor.value > 0 and ("max", data) in self.monoid.states:
+                return data, factor.value  # which saves a second running maximum
             return expr, 1.0
         running = [arg for arg in expr.args if self.axis in arg.free]
         if not isinstance(expr, Map) or len(running) != 1 or (inner := self._affine(running[0])) is None:

@@ -9,9 +9,9 @@ import z3
 
 from nautilus.ir import smt
 from nautilus.ir.affine import linear
-from nautilus.ir.build import FALSE, TRUE, apply, conjuncts, const, joined
+from nautilus.ir.build import FALSE, TRUE, apply, conjuncts, const, joined, replace, where
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, is_const, is_map, walk
-from nautilus.ir.graph import Fold, Graph
+from nautilus.ir.graph import Fold, Graph, Role
 from nautilus.ir.ops import REDUCERS, identity
 from nautilus.ir.sizes import at_most
 from nautilus.ir.tile import Collapse, Dot, Inside, Var
@@ -172,7 +172,21 @@ def visibility(graph: Graph, fold: Fold) -> Visibility:
             facts |= {condition: TRUE, ~condition: FALSE, _negated(condition): FALSE}
     of_data = [[c for c in conditions if c not in facts and _reads_memory(c)] for conditions in required]
     needed = joined("or", dict.fromkeys(map(_all, of_data)), TRUE)
-    return Visibility(visible or EVERYWHERE, clear, facts, needed)
+    visible = visible or EVERYWHERE
+    if wanted := _block_mask(graph):
+        visible &= Interval(last=where(wanted, const(axis.size - 1), -1))
+    return Visibility(visible, clear, facts, needed)
+
+
+def _block_mask(graph: Graph) -> Expr | None:
+    """A condition, the same all over a block, without which the block stores nothing that a loop has computed."""
+    parts = [part for store in graph.stores for part in (store.offset, store.value, store.mask)]
+    for condition in dict.fromkeys(node.args[0] for node in walk(*parts) if is_map(node, "where")):
+        if _is_cheap(condition) and condition.free and condition.free <= set(graph.axes(Role.POINT)):
+            left = walk(*(replace(part, {condition: FALSE}) for part in parts))
+            if not any(isinstance(node, Var) for node in left):
+                return condition
+    return None
 
 
 def _reads_memory(condition: Expr) -> bool:

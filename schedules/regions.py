@@ -15,6 +15,7 @@ from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced, ordered_axes
 from nautilus.schedules.pieces import in_pieces
 from nautilus.schedules.products import is_contraction
+from nautilus.schedules.routing import routed
 from nautilus.schedules.sharing import SMALL, span_of
 from nautilus.schedules.storage import MOST_NODES, MOST_REDUCTIONS, planned_storage
 
@@ -27,7 +28,7 @@ LONG_PRODUCT = 1 << 32  # multiplications that take several times as long as a l
 
 def partition(program: Program) -> list[Program | View | Call]:
     """Regions and host steps in running order. No step of a region reads another step of it."""
-    flow, inline = planned_storage(program), Inliner()
+    flow, inline = planned_storage(*routed(program)), Inliner()
     parts: list[Part] = []
     aliased = set[Tensor]()  # memory that has two names by now
     for step in flow.steps:

@@ -13,7 +13,7 @@ TERMS_A_BYTE, PRODUCTS_A_BYTE, NARROW_PRODUCTS_A_BYTE = 5, 16, 130
 
 
 def cut_rounds(flow: Dataflow) -> None:
-    """Store what one round hands to the next, where that is least. Their common operand is stored if that is cheaper."""
+    """Store what one round hands to the next, where that is least. Their operand too, if that is cheaper."""
     chained = _chained(flow)
     operands = {t for tensor in chained for t in flow.defined[tensor].reads if flow.is_inlined(t) and t not in chained}
     flow.stored.update(tensor for tensor in operands if _bytes_to_redo(flow, tensor) > _bytes(flow, tensor))

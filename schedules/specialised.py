@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from nautilus.ir.expr import Axis, Expr, Fetch, Tensor
+from nautilus.ir.expr import Axis, Expr, Fetch, Tensor, walk
 from nautilus.ir.graph import Role
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Collapse, Dot
@@ -37,6 +37,9 @@ class Specialised(CudaFamily):
         staged = {side for dot in self.dots for side in dot.args[:2] if isinstance(side, Fetch)}
         if any(dot.args[1] not in staged for dot in self.dots):
             return "the right operand of a product is computed"
+        indices = walk(*(side.offset for side in staged if not side.free.isdisjoint(self.nesting)))
+        if any(isinstance(node, Fetch) and self.row in node.free for node in indices):
+            return "the copy engine cannot gather the rows of an operand"
         for node in self.graph.nodes:
             columns = [a for a in node.free if a is not self.row and self.graph.roles[a] != Role.POINT]
             if isinstance(node, Collapse) and node.axis is self.row:

@@ -12,8 +12,9 @@ from nautilus.schedules.sharing import cut_repeated_products, cut_shared_maps, c
 MOST_NODES, MOST_REDUCTIONS, MOST_DEPTH = 300, 12, 80
 
 
-def planned_storage(program: Program) -> Dataflow:
+def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
     flow = Dataflow(program, live_steps(program))
+    flow.stored |= stored
     products = cut_between_products, cut_shared_products, cut_repeated_products
     for cut in (*products, cut_shared_maps, cut_rounds, _bound_regions):
         cut(flow)

@@ -12,7 +12,7 @@ from nautilus.ir.build import substitute
 from nautilus.ir.expr import Axis, Expr, Reduce, is_map, walk
 from nautilus.ir.graph import Graph, Role
 from nautilus.ir.tile import Dot
-from nautilus.schedules.cuts import canonical
+from nautilus.schedules.canonical import canonical
 
 
 @dataclass(frozen=True)

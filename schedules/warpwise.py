@@ -21,6 +21,7 @@ from nautilus.schedules.family import CudaFamily
 
 WARP, VECTOR_BYTES, SHORTEST_SHARED = 32, 16, 256
 LARGEST_TILE, LARGEST_MATRIX, LONGEST_PRODUCT = 4096, 128, 512
+MOST_UNROLLED = 1024  # elements of one value for each thread; more take the compiler minutes
 SCHEDULERS, PRODUCT_CYCLES = 4, 1.7  # in one processor
 BLOCK_JOIN_US, CLUSTER_JOIN_US = 0.12, 0.4
 
@@ -143,7 +144,8 @@ class WarpwiseModel(Model):
         loaded: dict[frozenset[Axis], Array] = {frozenset(): 0.0}
         for fetch in self.fetches:
             loops = self.loops(fetch.free)
-            if not any(isinstance(node, Fetch) and self.span(node) for node in walk(fetch.offset)):
+            looks_up = any(isinstance(node, Fetch) and self.span(node) for node in walk(fetch.offset))
+            if not looks_up or self.picks_rows(fetch.offset):
                 packing = fetch.dtype.itemsize / 4 if self._is_vector(fetch.offset) else 1
                 loaded[loops] = loaded.get(loops, 0.0) + self.own(fetch) * packing * self._distinct_share(
                     fetch.offset, fetch.tensor
@@ -207,6 +209,7 @@ class WarpwiseModel(Model):
         groups = np.ceil(self.blocks / warps)
         each = np.ceil(groups / target.processors)
         fits = (registers <= limit) & (resident >= asked) & (asked <= 2 * each - 1) & np.logical_not(self.invalid)
+        fits = fits & (cost.largest(map(self.own, self.graph.nodes)) <= MOST_UNROLLED)
         resident = np.maximum(resident, 1)
         device, cache = self.memory_us(resident * warps)
         alone = self.instructions() / target.cycles_per_us

@@ -15,7 +15,7 @@ from nautilus.ir.algebra import Definition, Step, axes_of
 from nautilus.ir.build import Rewriter, apply, cast, const, load, reduce, substitute, where, widen
 from nautilus.ir.expr import Axis, Const, Expr, Load, Map, Reduce, Tensor, is_const, is_map, tensors_read, walk
 from nautilus.ir.ops import LOG2_E
-from nautilus.schedules.cuts import canonical
+from nautilus.schedules.canonical import canonical
 from nautilus.schedules.products import is_contraction, stored_value
 from nautilus.training.expansive import EXPANSION
 from nautilus.training.joint import Joint, reduces
