@@ -15,9 +15,9 @@ from nautilus.schedules.assume import in_padding
 from nautilus.schedules.fusion import fuse, position_of
 from nautilus.schedules.nest import Nest, mapped_store
 from nautilus.schedules.ordered import ordered_axes
-from nautilus.schedules.products import is_contraction, matrix_operands
+from nautilus.schedules.products import in_fp8, is_contraction, matrix_operands
 
-WIDEST_OPERAND = 256
+WIDEST_OPERAND, SHORTEST_FP8 = 256, 512
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Layout:
     looped: frozenset[Size]
     swapped: bool = False
     lagging: bool = False
+    fp8: bool = False  # whether operands that are stored in fp8 are multiplied in it
 
     @property
     def riding(self) -> Axis | None:
@@ -192,6 +193,9 @@ class _Builder:
         pair = reducer == "sum" and matrix_operands(body, axis, self.order(), operands, self._size_of)
         if not pair:
             return self._collapse(reducer, axis, self.tiles(body))
+        # A sum of fp8 products has 14 bits, which is enough where eager rounds it to 8.
+        if self.layout.fp8 and operands == torch.bfloat16 and self._size_of(axis) >= SHORTEST_FP8:
+            pair = in_fp8(*pair)
         left, right = (_padded(self.tiles(side), axis, 0) for side in pair)
         return Dot(left, right, const(0, torch.float32), axis, self.products if left.dtype == torch.float32 else "ieee")
 

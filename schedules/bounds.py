@@ -10,7 +10,7 @@ from nautilus.ir.space import Setting
 from nautilus.ir.strides import contiguous_axis
 from nautilus.schedules.cost import EARLY_LAUNCH_US, LANES, SECTOR
 from nautilus.schedules.nest import Nest
-from nautilus.schedules.products import sides
+from nautilus.schedules.products import sides, stored_value
 
 
 def _volume(axes: Iterable[Axis], bucket: Bucket) -> float:
@@ -42,7 +42,8 @@ def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting
         terms = _volume((*node.free, node.axis), bucket) * again(node)
         if _on_tensor_cores(node, points):
             key = frozenset(tensors_read(node)), node.axis.size
-            distinct[key] = max(distinct.get(key, 0), 2 * terms / target.matrix_flops_per_us)
+            doubled = target.multiplies_fp8 and all(stored_value(s).dtype.itemsize == 1 for s in node.body.args)
+            distinct[key] = max(distinct.get(key, 0), (1 if doubled else 2) * terms / target.matrix_flops_per_us)
         else:
             arithmetic += terms / (LANES * target.processors * target.cycles_per_us)
     accesses = [*((f.tensor, f.offset) for f in nest.fetches), *((s.tensor, s.offset) for s in nest.stores)]

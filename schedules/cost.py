@@ -37,7 +37,7 @@ def launch_us(target: Target) -> float:
 
 
 def matrix_rate(dtype: torch.dtype, products: str, target: Target) -> float:
-    return target.matrix_flops_per_us / (1 if dtype.itemsize == 2 else 2 if products == "tf32" else 8)
+    return target.matrix_flops_per_us / (dtype.itemsize / 2 if dtype.itemsize < 4 or products == "tf32" else 8)
 
 
 def softly_larger(a: Array, b: Array) -> Array:
@@ -124,7 +124,7 @@ class Model:
         accumulating = set(self.graph.steps.values())
         flying: Array = 0.0
         for node in self.graph.nodes:
-            if isinstance(node, Dot) and node not in accumulating:
+            if isinstance(node, Dot) and (node not in accumulating or node.args[0].dtype.itemsize == 1):
                 held = held + self.elements(node)
             elif isinstance(node, Running | Best):
                 flying = np.maximum(flying, largest(map(self.elements, node.args)) * node.dtype.itemsize / 2)

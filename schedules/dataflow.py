@@ -9,6 +9,7 @@ from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction, stored_value
 
 THINNEST = 64  # a product with a dimension this thin waits for memory, and has arithmetic to spare
+SHALLOWEST, LEAST_SHALLOW = 128, 1 << 20
 
 
 def is_copy(step: Definition) -> bool:
@@ -59,6 +60,12 @@ class Dataflow:
         """Whether it uses each element of its operands so often that arithmetic bounds it."""
         largest = max(map(self.volume, self.operands(product)), default=0)
         return self.volume(self.products[product].body) > THINNEST * largest
+
+    def is_shallow(self, product: Tensor) -> bool:
+        """Whether the tensor cores compute it a few times over sooner than it is written and read."""
+        node, largest = self.products[product], max(map(self.volume, self.operands(product)), default=0)
+        large = self.size(product.numel) >= max(largest, LEAST_SHALLOW)
+        return large and node.operands is not None and self.size(node.axis.size) <= SHALLOWEST
 
     def end_of_epilogue(self, start: Tensor) -> Tensor:
         """The last and narrowest tensor that elementwise steps make of `start`, and through which all its uses pass."""

@@ -21,6 +21,7 @@ from nautilus.schedules.nest import Nest
 SPLIT = "split"  # the knob that counts the parts of a split reduction, and the axis that numbers them
 MEMBER = "member"  # the axis that numbers the blocks of a team
 SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 16384
+SHORTEST_FP8_TILE = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +218,8 @@ class Family:
         if axis in self.matrix_axes:
             only_summed = all(axis not in dot.free for dot in self.dots)
             least, most = SMALLEST_MATRIX, LONGEST_PRODUCT if only_summed else LARGEST_MATRIX
+            if any(dot.axis is axis and dot.args[0].dtype.itemsize == 1 for dot in self.dots):
+                least = SHORTEST_FP8_TILE
         elif self.dots:
             least = most = min(64, self.covering_tile(axis))
         most = min(most, self.covering_tile(axis))

@@ -29,6 +29,13 @@ def _is_stored(operand: Expr) -> bool:
     return isinstance(stored_value(operand), Fetch | Load)
 
 
+def in_fp8(left: Expr, right: Expr) -> tuple[Expr, Expr]:
+    """The operands as they are stored, if both are stored in one fp8 type."""
+    first, second = map(stored_value, (left, right))
+    alike = first.dtype == second.dtype and first.dtype.is_floating_point and first.dtype.itemsize == 1
+    return (first, second) if alike else (left, right)
+
+
 def matrix_operands(
     body: Expr, axis: Axis, tiled: Sequence[Axis], operands: torch.dtype | None, size_of: Callable[[Axis], int]
 ) -> tuple[Expr, Expr] | None:

@@ -43,7 +43,8 @@ def cut_shared_products(flow: Dataflow) -> None:
         own: set[object] = {place}
         if isinstance(step, Definition):
             tensor = step.tensor
-            if len(sinks[tensor]) > 1 and tensor in flow.products and not flow.is_expansive(tensor):
+            is_small = tensor in flow.products and not flow.is_expansive(tensor)
+            if is_small and len(sinks[tensor]) > 1 + flow.is_shallow(tensor):
                 flow.stored.add(flow.end_of_epilogue(tensor))
             own = {tensor.shape} if tensor in flow.stored else set(islice(sinks[tensor], 2))
         for tensor in flow.reads[place]:
@@ -71,7 +72,7 @@ def cut_repeated_products(flow: Dataflow) -> None:
         }
         elements = flow.size(tensor.numel)
         for product, reads in Counter(node.tensor for node in held[tensor] if isinstance(node, Load)).items():
-            most = 1 if flow.is_heavy(product) else MOST_REPEATS
+            most = 1 if flow.is_heavy(product) and not flow.is_shallow(product) else MOST_REPEATS
             reads += product in passed[tensor] and elements >= flow.size(product.numel)
             costly = flow.volume(flow.products[product].body) > elements
             if costly and reads * elements > most * flow.size(product.numel):

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import combinations, product
 
+import torch
+
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Definition, Program
 from nautilus.ir.build import TRUE
@@ -123,8 +125,10 @@ class NestSearch:
         target = self.setting.target
         products: FloatProducts = "tf32" if self.setting.products == "tf32" else "tf32x3"
 
+        fp8 = target.multiplies_fp8 and all(store.tensor.dtype == torch.bfloat16 for store in self.nest.stores)
+
         def graph(layout: Layout) -> Graph:
-            return build_graph(self.nest, layout, self.bucket, products)
+            return build_graph(self.nest, replace(layout, fp8=fp8), self.bucket, products)
 
         family = Family(self.nest, graph(layout), self.bucket)
         if layout.riding:

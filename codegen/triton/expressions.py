@@ -21,6 +21,7 @@ from nautilus.ir.ops import arithmetic_type
 from nautilus.ir.tile import Best, Collapse, Dot, Inside, Running, Store, Var
 
 _LONGEST_OPERAND = 72  # a longer one gets a line of its own
+_LONGEST_FP8_SUM = 128
 
 
 @dataclass
@@ -181,6 +182,8 @@ class Printer:
             arguments.append(self.operand(onto).spread((row, column), self.kernel.tiles).text)
         if left.dtype == torch.float32:
             arguments.append(f'input_precision="{node.products}"')
+        if left.dtype.itemsize == 1:  # the tensor cores keep only 14 bits of a sum of fp8 products
+            arguments.append(f"max_num_imprecise_acc={min(self.kernel.tiles[node.axis], _LONGEST_FP8_SUM)}")
         return Code(f"tl.dot({', '.join(arguments)})", torch.float32, (row, column))
 
     def _fetch(self, node: Fetch) -> Code:

@@ -22,6 +22,7 @@ DTYPES = frozenset({
 _ON_MERIT = (
     aten.convolution,
     aten.convolution_backward,
+    aten._scaled_mm,
     aten._assert_async,
     aten._assert_scalar,
     aten.sym_size,

@@ -21,6 +21,10 @@ class Target:
     registers: int = 65536  # in one processor
 
     @property
+    def multiplies_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
     def launches_early(self) -> bool:
         """Whether a kernel can start up while the one before it ends."""
         return self.capability >= (9, 0)

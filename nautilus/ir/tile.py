@@ -131,8 +131,8 @@ class Across(Expr):
 class Dot(Expr):
     """`onto` plus the sum of left·right along the current tile of `axis`, in float32 on the tensor cores.
 
-    `left` spans a row axis and `axis`; `right` spans `axis` and a column axis. Both are bfloat16, float16 or float32,
-    and `products` says how float32 is multiplied. `onto` is a float32 constant or spans the row and column axes.
+    `left` spans a row axis and `axis`; `right` spans `axis` and a column axis. Both have one floating type of at most
+    32 bits, and `products` says how float32 is multiplied. `onto` is a float32 constant or spans rows and columns.
     """
 
     axis: Axis
