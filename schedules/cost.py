@@ -283,7 +283,8 @@ class Model:
         device = device * (1 + 0.02 * np.abs(np.log2(self.knobs["warps"] / 6)))
         waves = (waves + np.ceil(waves)) / 2
         on_chip = softly_larger(each * busy, waves * (self.waiting_us() + busy * 0.25))
-        return np.where(fits, launch_us(target) + softly_larger(device, on_chip) + self.merge_us(), np.inf)
+        doubt = 1.01 if self.family.split else 1  # of two that the model can hardly tell apart, one launch comes first
+        return np.where(fits, launch_us(target) + softly_larger(device, on_chip) * doubt + self.merge_us(), np.inf)
 
 
 def _is_map(node: Expr) -> bool:

@@ -73,7 +73,7 @@ def cut_repeated_products(flow: Dataflow) -> None:
         elements = flow.size(tensor.numel)
         for product, reads in Counter(node.tensor for node in held[tensor] if isinstance(node, Load)).items():
             most = 1 if flow.is_heavy(product) and not flow.is_shallow(product) else MOST_REPEATS
-            reads += product in passed[tensor] and elements >= flow.size(product.numel)
+            reads += tensor in flow.stored and product in passed[tensor] and elements >= flow.size(product.numel)
             costly = flow.volume(flow.products[product].body) > elements
             if costly and reads * elements > most * flow.size(product.numel):
                 flow.stored.add(flow.end_of_epilogue(product))
