@@ -1,17 +1,40 @@
 """Reductions over an axis that is really two: rows and columns flattened, or a few elements joined to many."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from nautilus.ir.build import Rewriter, apply, fresh_axis, reduce, substitute
-from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, is_map, walk
+from nautilus.ir.algebra import Definition, axes_of
+from nautilus.ir.build import Rewriter, apply, fresh_axis, load, reduce, substitute
+from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Tensor, is_map, walk
 from nautilus.ir.ops import REDUCERS
 from nautilus.ir.sizes import Size, exact_quotient, normal
+from nautilus.schedules.products import is_contraction
 
 MOST_JOINED = 4  # elements, such as a sink or the newest key, that are taken apart from those they were joined to
 
 
-def in_pieces(body: Expr) -> Expr:
-    return Rewriter(after=_taken_apart)(body)
+def in_pieces(step: Definition) -> list[Definition]:
+    """The step with such reductions taken apart, after the rows that its totals need stored."""
+    rows: dict[Expr, Definition] = {}
+
+    def over_stored_rows(node: Expr) -> Expr:
+        if not isinstance(node, Reduce) or node.free or not _passes_over_products(node):
+            return node
+        body = substitute(node.body, {node.axis: axes_of([node.axis.size])[0]})
+        tensor = Tensor.dense(f"{step.tensor.name}_by_row{len(rows)}", [node.axis.size], body.dtype)
+        stored = rows.setdefault(body, Definition(tensor, body, step.origin))
+        return reduce(node.op, node.axis, load(stored.tensor, [node.axis]))
+
+    body = Rewriter(after=over_stored_rows)(Rewriter(after=_taken_apart)(step.body))
+    return [*rows.values(), replace(step, body=body)]
+
+
+def _passes_over_products(total: Reduce) -> bool:
+    """Whether each term reduces a row of a matrix product. Those rows are work for many blocks, not for a loop."""
+    passes = (node for node in _running(total.body, total.axis) if isinstance(node, Reduce))
+    return any(
+        is_contraction(node) and node.free >= {total.axis, along.axis} for along in passes for node in walk(along.body)
+    )
 
 
 def _taken_apart(node: Expr) -> Expr:
@@ -30,8 +53,8 @@ def _by_rows(node: Reduce) -> Iterator[Expr]:
     for width in _widths(node):
         row, column = fresh_axis(exact_quotient(node.axis.size, width)), fresh_axis(width)
         index = {node.axis: row * width + column}
-        loads = (load for part in inner for load in walk(substitute(part, index)) if isinstance(load, Load))
-        if any(len(load.free & {row, column}) == 1 for load in loads):
+        loads = (read for part in inner for read in walk(substitute(part, index)) if isinstance(read, Load))
+        if any(len(read.free & {row, column}) == 1 for read in loads):
             along_row = reduce(node.op, column, substitute(node.body, index), node.operands)
             yield _taken_apart(reduce(node.op, row, _taken_apart(along_row)))
 

@@ -42,7 +42,8 @@ def partition(program: Program) -> list[Program | View | Call]:
         elif step.tensor not in flow.stored:
             inline.bodies[step.tensor] = replace(step, body=inline(step.body))
         else:
-            _place(replace(step, body=in_pieces(inline(step.body))), parts, aliased, program.bucket, flow.handed_over)
+            for member in in_pieces(replace(step, body=inline(step.body))):
+                _place(member, parts, aliased, program.bucket, flow.handed_over)
     return [region_of(part, program) if isinstance(part, list) else part for part in parts]
 
 

@@ -94,3 +94,9 @@ def test_a_product_under_a_long_norm_is_computed_once():
     product, norm = stages_of(grouped_norm)
     assert "cublas" in {choice.family for choice in product.choices}
     assert len(norm.program.inputs) == 1
+
+
+def test_the_rows_of_a_total_are_spread_over_blocks():
+    rows, total = stages_of(mean_kernel)
+    assert rows.choices[0].family.startswith("cuda groups")
+    assert [tensor.shape for tensor in total.program.inputs] == [(4096,)]
