@@ -22,7 +22,7 @@ from nautilus.ir.tile import Best, Collapse, Dot, Running, Var
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.products import stored_value
 
-LAUNCH_US, EARLY_LAUNCH_US = 1.5, 1.0  # the second, where a kernel starts up while the one before it ends
+LAUNCH_US, EARLY_LAUNCH_US = 1.5, 1.0  # of a Triton kernel, and of a CUDA one
 MEMORY_LATENCY_US, BARRIER_US, BLOCK_START_US = 0.6, 0.03, 0.08
 LANES, SPECIAL_LANES, PROCESSOR_BYTES = 128, 16, 64  # in one processor, each cycle
 SMALL_TABLE = 4096  # bytes that stay in a processor's own cache
@@ -30,10 +30,6 @@ SECTOR = 32  # the fewest bytes that a read moves
 MOST_REGISTERS, MOST_THREADS = 255, 2048
 MOST_MEMBERS, MOST_VARIED, REFINEMENTS, CHOICES_KEPT, SLOWEST_KEPT = 6000, 60, 2, 400, 2.5
 Array = Any
-
-
-def launch_us(target: Target) -> float:
-    return EARLY_LAUNCH_US if target.launches_early else LAUNCH_US
 
 
 def matrix_rate(dtype: torch.dtype, products: str, target: Target) -> float:
@@ -54,6 +50,7 @@ def _times(factors: Iterable[Array]) -> Array:
 
 
 class Model:
+    launch_us = LAUNCH_US
     idle_depth = 8  # each product costs as much as if it were this much deeper
 
     def __init__(self, family: Family, knobs: Mapping[str, Array], target: Target) -> None:
@@ -283,8 +280,7 @@ class Model:
         device = device * (1 + 0.02 * np.abs(np.log2(self.knobs["warps"] / 6)))
         waves = (waves + np.ceil(waves)) / 2
         on_chip = softly_larger(each * busy, waves * (self.waiting_us() + busy * 0.25))
-        doubt = 1.01 if self.family.split else 1  # of two that the model can hardly tell apart, one launch comes first
-        return np.where(fits, launch_us(target) + softly_larger(device, on_chip) * doubt + self.merge_us(), np.inf)
+        return np.where(fits, self.launch_us + softly_larger(device, on_chip) + self.merge_us(), np.inf)
 
 
 def _is_map(node: Expr) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from nautilus.ir.algebra import Definition, axes_of
 from nautilus.ir.build import Rewriter, apply, fresh_axis, load, reduce, substitute
@@ -25,7 +26,7 @@ def in_pieces(step: Definition) -> list[Definition]:
         stored = rows.setdefault(body, Definition(tensor, body, step.origin))
         return reduce(node.op, node.axis, load(stored.tensor, [node.axis]))
 
-    body = Rewriter(after=over_stored_rows)(Rewriter(after=_taken_apart)(step.body))
+    body = Rewriter(after=over_stored_rows)(Rewriter(after=partial(_taken_apart, _fusing(step.body)))(step.body))
     return [*rows.values(), replace(step, body=body)]
 
 
@@ -37,17 +38,29 @@ def _passes_over_products(total: Reduce) -> bool:
     )
 
 
-def _taken_apart(node: Expr) -> Expr:
+def _fusing(body: Expr) -> set[Size]:
+    """The lengths of products, and of reductions that need another of their length. One loop serves those best."""
+
+    def needs_another(node: Reduce) -> bool:
+        inner = (part for part in walk(node.body) if isinstance(part, Reduce))
+        return any(part.axis.size == node.axis.size and node.axis not in part.free for part in inner)
+
+    reductions = (node for node in walk(body) if isinstance(node, Reduce))
+    return {node.axis.size for node in reductions if is_contraction(node) or needs_another(node)}
+
+
+def _taken_apart(flat: set[Size], node: Expr) -> Expr:
     if not isinstance(node, Reduce) or REDUCERS[node.op].position:
         return node
-    return next(_by_rows(node), None) or next(_at_seam(node), node)
+    by_rows = None if node.axis.size in flat else next(_by_rows(flat, node), None)
+    return by_rows or next(_at_seam(node), node)
 
 
 def _running(body: Expr, axis: Axis) -> list[Expr]:
     return [node for node in walk(body, enter=lambda node: axis in node.free) if axis in node.free]
 
 
-def _by_rows(node: Reduce) -> Iterator[Expr]:
+def _by_rows(flat: set[Size], node: Reduce) -> Iterator[Expr]:
     """Row by row, if inner reductions read what a whole row or column shares. Flat, each element would redo them."""
     inner = [part for part in _running(node.body, node.axis) if isinstance(part, Reduce)]
     for width in _widths(node):
@@ -56,7 +69,7 @@ def _by_rows(node: Reduce) -> Iterator[Expr]:
         loads = (read for part in inner for read in walk(substitute(part, index)) if isinstance(read, Load))
         if any(len(read.free & {row, column}) == 1 for read in loads):
             along_row = reduce(node.op, column, substitute(node.body, index), node.operands)
-            yield _taken_apart(reduce(node.op, row, _taken_apart(along_row)))
+            yield _taken_apart(flat, reduce(node.op, row, _taken_apart(flat, along_row)))
 
 
 def _widths(node: Reduce) -> list[Size]:

@@ -11,7 +11,7 @@ from nautilus.ir.expr import Axis, Expr, Fetch, Tensor, walk
 from nautilus.ir.graph import Role
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Collapse, Dot
-from nautilus.schedules.cost import Array, Model
+from nautilus.schedules.cost import EARLY_LAUNCH_US, Array, Model
 from nautilus.schedules.family import LARGEST_MATRIX, CudaFamily
 
 GROUP_ROWS = 64
@@ -81,7 +81,7 @@ class Specialised(CudaFamily):
 
 
 class SpecialisedModel(Model):
-    idle_depth = 1
+    launch_us, idle_depth = EARLY_LAUNCH_US, 1
 
     def __init__(self, family: Specialised, knobs: Mapping[str, Array], target: Target) -> None:
         super().__init__(family, {**knobs, "tma": 1}, target)

@@ -156,7 +156,7 @@ class NestSearch:
         """A merge is little more than a launch, unless other reductions or many elements are left to it."""
         inside, spanned = set(walk(*fold.results)), frozenset().union(*(result.free for result in fold.results))
         if inside.issuperset(self.nest.reductions) and spanned.issuperset(set(self.nest.axes) - {fold.axis}):
-            return cost.launch_us(self.setting.target) + 2 * cost.MEMORY_LATENCY_US
+            return cost.LAUNCH_US + 2 * cost.MEMORY_LATENCY_US
         return min((choice.estimate_us for choice in self._merge(fold, 2).choices), default=math.inf)
 
     def _layouts(self, tiled: tuple[Axis, ...]) -> Iterator[Layout]:

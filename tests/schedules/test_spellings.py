@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import nautilus
+from benchmarks import further
 from benchmarks.accuracy import judge, widened
 from benchmarks.suite import attend, causal, qkv, scores
 from benchmarks.workload import Draw
@@ -100,3 +101,10 @@ def test_the_rows_of_a_total_are_spread_over_blocks():
     rows, total = stages_of(mean_kernel)
     assert rows.choices[0].family.startswith("cuda groups")
     assert [tensor.shape for tensor in total.program.inputs] == [(4096,)]
+
+
+def test_keys_in_pages_stay_one_axis():
+    workload = further.WORKLOADS["paged_decode"]
+    (space,) = spaces_of(searched(workload.fn, workload.inputs(Draw("meta", 0)))[1])
+    (stage,) = space.plans[0].stages
+    assert stage.choices[0].family.count(":loop") == 1
