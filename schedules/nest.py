@@ -113,11 +113,15 @@ def _selects_by(nodes: list[Expr], axis: Axis, period: Size) -> bool:
     return any(choice.free == {axis} and phase in walk(choice) for choice in choices)
 
 
+def is_unrolled(length: Size) -> bool:
+    return isinstance(length, int) and length < SHORTEST_REDUCTION
+
+
 def _unrolled_reduction(node: Expr) -> Expr:
     if not isinstance(node, Reduce) or REDUCERS[node.op].position or node.axis in ordered_axes(node.body):
         return node
     combine = REDUCERS[node.op].combine
-    if isinstance(node.axis.size, int) and node.axis.size < SHORTEST_REDUCTION:
+    if is_unrolled(node.axis.size):
         return joined(combine, (substitute(node.body, {node.axis: const(n)}) for n in range(node.axis.size)), node)
     nodes = list(walk(node.body, enter=lambda inner: node.axis in inner.free))
     for count, period in _divisions(nodes, node.axis):

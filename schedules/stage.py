@@ -23,7 +23,7 @@ from nautilus.schedules.bounds import layout_floor_us, may_skip, memory_floor_us
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.library import LIBRARY, library_choice, library_steps
 from nautilus.schedules.lowering import lower
-from nautilus.schedules.nest import Nest, nest_of
+from nautilus.schedules.nest import Nest, is_unrolled, nest_of
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import region_key
 from nautilus.schedules.specialised import Specialised, SpecialisedModel
@@ -224,8 +224,9 @@ class StageSearch:
         self.program, self.setting = program, setting
         nest = nest_of(program)
         self.search = NestSearch(nest, program.bucket, setting, may_split=True, slack=slack)
-        if twins(bodies(program)):  # only these can be stored instead, by a cut
-            self.search.twins = twins(store.value for store in nest.stores)
+        if written := twins(bodies(program)):  # only these can be stored instead, by a cut
+            unrolled = [twin for twin in written if is_unrolled(twin.axis.size)]
+            self.search.twins = [*twins(store.value for store in nest.stores), *unrolled]
         self.empty = any(axis.size == 0 for axis in nest.axes)
         self.memory_us = memory_floor_us(program, nest, setting)
         self.library = library_steps(nest) if setting.backend == "auto" and not self.empty else None

@@ -13,6 +13,8 @@ from nautilus.ir.expr import Axis, Expr, Reduce, is_map, walk
 from nautilus.ir.graph import Graph, Role
 from nautilus.ir.tile import Dot
 from nautilus.schedules.canonical import canonical
+from nautilus.schedules.nest import is_unrolled
+from nautilus.schedules.products import is_contraction
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,11 @@ def _outermost(*roots: Expr) -> list[Expr]:
 
 
 def twins(values: Iterable[Expr]) -> list[Twin]:
-    found = []
-    for node in _outermost(*values):
-        if is_map(node, "eq", "ne", "lt", "le", "exp", "exp2"):
+    """Inside another reduction, a 16-bit product is left out: it is the same in every kernel, and costly to store."""
+    found, values = [], list(values)
+    outermost, axes = set(_outermost(*values)), frozenset[Axis]().union(*(value.free for value in values))
+    for node in walk(*values):
+        if is_map(node, "eq", "ne", "lt", "le", "sub", "exp", "exp2"):
             reductions = [part for part in _outermost(node) if isinstance(part, Reduce)]
             found += [
                 Twin(total, axis)
@@ -38,7 +42,8 @@ def twins(values: Iterable[Expr]) -> list[Twin]:
                 if extreme.op in ("max", "min")
                 for total in reductions
                 if total.op == "sum" and total.dtype.is_floating_point
-                for axis in total.free - extreme.free
+                if node in outermost or not (total.operands and is_contraction(total))
+                for axis in (total.free & axes) - extreme.free
                 if axis.size == extreme.axis.size and total in walk(substitute(extreme.body, {extreme.axis: axis}))
             ]
     return found
@@ -50,6 +55,8 @@ def bodies(program: Program) -> list[Expr]:
 
 def agree(twin: Twin, graph: Graph) -> bool:
     """Whether one tile serves both uses, or the tensor cores compute both, which add in one order whatever the tile."""
+    if is_unrolled(twin.axis.size):  # each of the maximum's terms is then a sum of its own
+        return False
     one_tile = graph.roles.get(twin.axis) == Role.WHOLE
     looped = any(axis.size == twin.axis.size for axis in graph.axes(Role.LOOP))
     products = (node for node in graph.nodes if isinstance(node, Dot) and node.args[0].dtype.itemsize == 2)
