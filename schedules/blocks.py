@@ -54,6 +54,7 @@ class _Builder:
         self.folds: list[Fold] = []
         self.steps: dict[Var, Expr] = {}
         self.finished: dict[Reduce, Expr] = {}
+        self.running: set[Reduce] = set()  # the members of the loops that are being built
         self.opened: dict[Reduce, list[tuple[Axis, Expr]]] = {}
         self.loaded: set[Expr] = set()
         self.tiles = Rewriter(self._reduction, self._tiled)
@@ -96,9 +97,11 @@ class _Builder:
             self.finished.update(fold.results)
         for fold in folds:
             self.folds.append(fold)
+            self.running.update(fold.results)
             self.plan_loops([state.term for state in fold.states])
             for state in fold.states:
                 self.steps[state.var] = self._collapsed(state.reducer, fold.axis, state.term, state.operands)
+            self.running.difference_update(fold.results)
 
     def _loops_around(self, node: Expr) -> frozenset[Axis]:
         return frozenset(axis for axis in node.free if self.roles[axis] in (Role.LOOP, Role.SWEEP))
@@ -141,8 +144,10 @@ class _Builder:
     def _whole_axis(self, node: Reduce, size: Size, start: Size) -> Axis:
         """The axis of that size along which most of the body is loaded already. An output's serves only if some is."""
         alike = [a for a, role in self.roles.items() if role == Role.WHOLE and a.size == size and a not in node.free]
-        bodies = {axis: _fetches(substitute(node.body, {node.axis: axis + start})) for axis in alike}
-        shared = {axis: sum(axis in fetch.free for fetch in bodies[axis] & self.loaded) for axis in alike}
+        bodies = {axis: substitute(node.body, {node.axis: axis + start}) for axis in alike}
+        # Along some of them, the body would ask for the result of the very loop that it stands in.
+        alike = [axis for axis in alike if self.running.isdisjoint(walk(bodies[axis]))]
+        shared = {axis: sum(axis in fetch.free for fetch in _fetches(bodies[axis]) & self.loaded) for axis in alike}
         fitting = (axis for axis in alike if shared[axis] or axis not in self.layout.roles or self.layout.riding)
         return max(fitting, key=shared.__getitem__, default=None) or self._new_axis("k", size, Role.WHOLE)
 

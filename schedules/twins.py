@@ -19,7 +19,7 @@ from nautilus.schedules.products import is_contraction
 
 @dataclass(frozen=True)
 class Twin:
-    """`total` is part of a result along `axis`, and is also inside a maximum or minimum over that axis."""
+    """`total` is part of a result along `axis`, and is also inside a maximum, a minimum or a short sum over it."""
 
     total: Reduce
     axis: Axis
@@ -39,7 +39,7 @@ def twins(values: Iterable[Expr]) -> list[Twin]:
             found += [
                 Twin(total, axis)
                 for extreme in reductions
-                if extreme.op in ("max", "min")
+                if extreme.op in ("max", "min") or is_unrolled(extreme.axis.size)
                 for total in reductions
                 if total.op == "sum" and total.dtype.is_floating_point
                 if node in outermost or not (total.operands and is_contraction(total))
@@ -55,7 +55,7 @@ def bodies(program: Program) -> list[Expr]:
 
 def agree(twin: Twin, graph: Graph) -> bool:
     """Whether one tile serves both uses, or the tensor cores compute both, which add in one order whatever the tile."""
-    if is_unrolled(twin.axis.size):  # each of the maximum's terms is then a sum of its own
+    if is_unrolled(twin.axis.size):  # each of the statistic's terms is then a sum of its own
         return False
     one_tile = graph.roles.get(twin.axis) == Role.WHOLE
     looped = any(axis.size == twin.axis.size for axis in graph.axes(Role.LOOP))

@@ -42,6 +42,38 @@ KEPT = {
         dynamic=False,
         seed=14733,
     ),
+    "a loop whose body could share an axis with its own result": Program(
+        {
+            "x0": Input(shape=(257, 67), dtype=torch.float64, values="wide", layout="gapped", seed=603),
+            "x1": Input(shape=(67,), dtype=torch.float32, values="normal", layout="misaligned", seed=604),
+            "x2": Input(shape=(1, 1), dtype=torch.float32, values="nan", layout="dense", seed=605),
+            "x3": Input(shape=(5, 1), dtype=torch.float64, values="normal", layout="dense", seed=606),
+            "x4": Input(shape=(5, 32), dtype=torch.float64, values="normal", layout="dense", seed=607),
+            "x5": Input(shape=(1, 1), dtype=torch.bool, values=(0, 2), layout="dense", seed=608),
+        },
+        (
+            Step("t0", "torch.arange(67, device=device) <= torch.arange(257, device=device)[:, None] + 1", False),
+            Step("t1", "torch.where(t0, x0, -8192.0)", False),
+            Step("t2", "t1.softmax(-2)", True),
+            Step("t3", "t2 * x1", True),
+            Step("t4", "t3.sum(-1)", True),
+            Step("t5", "t4.gather(-1, t4.argmax(-1, keepdim=True))", False),
+            Step("t6", "t5.reshape(1, 1)", False),
+            Step("t7", "F.rms_norm(t6, t6.shape[-1:], eps=0.01)", True),
+            Step("t8", "t7 * x2", True),
+            Step("t9", "t8.sum(-1)", True),
+            Step("t10", "t9 * t5", True),
+            Step("t11", "t10.reshape(1, 1)", False),
+            Step("t12", "t11 @ x3.mT", True),
+            Step("t13", "t12 * 0.2", True),
+            Step("t14", "t13 + torch.zeros_like(t13).masked_fill(~x5, -inf)  # mask", False),
+            Step("t15", "t14.softmax(-1)", True),
+            Step("t16", "t15 @ x4", True),
+        ),
+        ("t10", "t16"),
+        dynamic=False,
+        seed=603,
+    ),
 }
 
 
