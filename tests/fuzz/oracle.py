@@ -20,12 +20,10 @@ def _run(program, names, before=lambda step, value: value, after=lambda step, va
     return values
 
 
-def _in_float64(program, eager, generator=None, nan_for_infinity=False):
+def _in_float64(program, eager, generator=None):
     def noisy(step, value, least):
         if not value.is_floating_point():
             return value
-        if nan_for_infinity and least == 1 and " @ " in step.code:
-            return torch.where(value.isinf(), torch.nan, value.double())
         if generator is None or not step.rounds:
             return value.double()
         size = min(NOISE.get(eager[step.name].dtype, 0), least)
@@ -41,8 +39,6 @@ class Oracle:
         eager, generator = _run(program, namespace()), torch.Generator().manual_seed(0)
         exact = _in_float64(program, eager)
         noisy = [_in_float64(program, eager, generator) for _ in range(NOISY_RUNS)]
-        # Out of a product, NaN may stand for an infinity, and later steps may then carry it where eager is finite.
-        noisy.append(_in_float64(program, eager, nan_for_infinity=True))
         self.expected = {name: (eager[name], exact[name], [run[name] for run in noisy]) for name in program.outputs}
         # A NaN under a mask need not reach the result: one that a bias or a weight lets by, or one times a hidden 0.
         masks = any(word in program.source for word in ("where", "masked_fill", "tril", "triu", "pad"))
