@@ -12,7 +12,16 @@ from nautilus.codegen.backends import generate
 from nautilus.codegen.interface import Descriptor, KernelCode, Parameter
 from nautilus.codegen.liveness import deaths, owners, with_reuse
 from nautilus.codegen.support import Support
-from nautilus.codegen.text import Names, call_lines, docstring, float_literal, indented, size_source, tuple_of
+from nautilus.codegen.text import (
+    Names,
+    call_lines,
+    docstring,
+    float_literal,
+    indented,
+    module_alias,
+    size_source,
+    tuple_of,
+)
 from nautilus.errors import InternalError, Unsupported
 from nautilus.ir.algebra import Call, Opaque, View
 from nautilus.ir.expr import Tensor
@@ -34,9 +43,8 @@ def module_source(program: TileProgram, interpret: bool = False, guarded: bool =
     names = Names([*support.definitions, *kernels, "device", "allocate"])
     name = names.fresh(program.name)
     parts = [*kernels.values(), _Function(program, codes, names, interpret).source(name, guarded)]
-    if name != program.name:  # defining it under its own name would hide something that the module needs
-        lines = [f"if name == {program.name!r}:", f"    return {name}", "raise AttributeError(name)"]
-        parts.append("\n".join(["def __getattr__(name):", *indented(lines)]))
+    if name != program.name:
+        parts.append(module_alias(program.name, name))
     return (f"{docstring(header)}\n\n" if header else "") + support.module(parts)
 
 

@@ -97,3 +97,9 @@ def size_source(size: Size, name: Callable[[sympy.Symbol], str] = str) -> str:
     if isinstance(size, sympy.Min | sympy.Max | sympy.Abs):
         return f"{type(size).__name__.lower()}({', '.join(size_source(part, name) for part in size.args)})"
     raise Unsupported(f"the size {size} cannot be computed on the host")
+
+
+def module_alias(public: str, own: str) -> str:
+    """A module's `__getattr__`, for a function whose `public` name would hide something that the module needs."""
+    lines = [f"if name == {public!r}:", f"    return {own}", "raise AttributeError(name)"]
+    return "\n".join(["def __getattr__(name):", *indented(lines)])

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from nautilus.ir.algebra import Definition, Program, Step, Update
-from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, walk
+from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, reduces, walk
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction, stored_value
 
@@ -37,7 +37,7 @@ class Dataflow:
 
     def _product(self, step: Definition) -> Reduce | None:
         """The contraction that a definition is, also where its multiplication is a definition of its own."""
-        if not any(isinstance(node, Reduce) for node in walk(step.body)):
+        if not reduces(step.body):
             return None
         inline = Inliner()
         inline.bodies = {t: d for t in step.reads if (d := self.defined.get(t)) and is_map(d.body, "mul")}
@@ -53,18 +53,20 @@ class Dataflow:
     def operands(self, product: Tensor) -> list[Load]:
         return [node for node in walk(self.products[product]) if isinstance(node, Load)]
 
+    def _largest_operand(self, product: Tensor) -> int:
+        return max(map(self.volume, self.operands(product)), default=0)
+
     def is_expansive(self, product: Tensor) -> bool:
         return self.size(product.numel) > 4 * sum(map(self.volume, self.operands(product)))
 
     def is_heavy(self, product: Tensor) -> bool:
         """Whether it uses each element of its operands so often that arithmetic bounds it."""
-        largest = max(map(self.volume, self.operands(product)), default=0)
-        return self.volume(self.products[product].body) > THINNEST * largest
+        return self.volume(self.products[product].body) > THINNEST * self._largest_operand(product)
 
     def is_shallow(self, product: Tensor) -> bool:
         """Whether the tensor cores compute it a few times over sooner than it is written and read."""
-        node, largest = self.products[product], max(map(self.volume, self.operands(product)), default=0)
-        large = self.size(product.numel) >= max(largest, LEAST_SHALLOW)
+        node = self.products[product]
+        large = self.size(product.numel) >= max(self._largest_operand(product), LEAST_SHALLOW)
         return large and node.operands is not None and self.size(node.axis.size) <= SHALLOWEST
 
     def end_of_epilogue(self, start: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import sympy
 import torch
 
 from nautilus.ir.build import apply, cast, const, joined, replace, substitute, where
-from nautilus.ir.expr import Axis, Const, Expr, Map, Reduce, is_const, is_map, walk
+from nautilus.ir.expr import Axis, Const, Expr, Map, Reduce, is_const, is_map, outside_reductions, walk
 from nautilus.ir.graph import Fold, State, earlier
 from nautilus.ir.ops import LOG2_E, OPERATORS, REDUCERS, identity
 from nautilus.ir.tile import Var
@@ -260,7 +260,7 @@ class _Summand:
 
 
 def _has_power(expr: Expr) -> bool:
-    return any(is_map(node, "exp", "exp2") for node in walk(expr, enter=lambda node: not isinstance(node, Reduce)))
+    return any(is_map(node, "exp", "exp2") for node in outside_reductions(expr))
 
 
 @lru_cache(maxsize=4096)

@@ -6,13 +6,26 @@ counts leave empty are skipped at run time. So the host never waits.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import count
 
 import torch
 
 from nautilus.ir import build
-from nautilus.ir.algebra import Definition, Program, Step, Update, axes_of
-from nautilus.ir.build import apply, cast, const, factors, fresh_axis, joined, load, reduce, series, substitute, where
+from nautilus.ir.algebra import Definition, Program, Step, Update, axes_of, fresh_name, names_in
+from nautilus.ir.build import (
+    apply,
+    cast,
+    const,
+    factors,
+    flatten,
+    fresh_axis,
+    joined,
+    load,
+    reduce,
+    series,
+    substitute,
+    unflatten,
+    where,
+)
 from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Series, Tensor, in_order, is_map, walk
 from nautilus.ir.sizes import exact_quotient, power_of_two_above, product
 from nautilus.schedules.canonical import canonical
@@ -51,7 +64,7 @@ def _choices(body: Expr) -> list[Expr]:
 class _Router:
     def __init__(self, program: Program) -> None:
         self.bucket = program.bucket
-        self.names = {value.name for value in program.inputs} | {t.name for s in program.steps for t in s.writes}
+        self.names = names_in(program.inputs, program.steps)
         self.steps: list[Step] = []
         self.stored: set[Tensor] = set()
         self.routes: dict[Expr, _Routes] = {}
@@ -125,13 +138,16 @@ class _Router:
         self, node: Reduce, step: Definition, pick: Expr, left: Expr, weight: Expr, columns: Sequence[Axis]
     ) -> Expr:
         _, rows = canonical(pick)
-        row = axes_of([product(axis.size for axis in rows)])[0]
-        key = substitute(pick, _unflattened(row, rows))
+        sizes = [axis.size for axis in rows]
+        (row,) = axes_of([product(sizes)])
+        key = substitute(pick, dict(zip(rows, unflatten(row, sizes), strict=True)))
         routes = self.routes.get(key) or self.routes.setdefault(key, self._sorted(key, row, step))
         tiles, height = routes.source.shape
         tile, lane, *own = axes_of((tiles, height, *(axis.size for axis in columns)))
         depth, source = axes_of((tiles, height, node.axis.size))[-1], _index(routes.source, tile, lane)
-        left = substitute(self.results(left), _unflattened(source, rows) | {node.axis: depth})
+        left = substitute(
+            self.results(left), dict(zip((*rows, node.axis), (*unflatten(source, sizes), depth), strict=True))
+        )
         # An earlier product over the same routes has left each row just where this one wants it.
         left = build.replace(left, {_index(routes.place, source): tile * height + lane})
         if left not in self.operands:
@@ -144,7 +160,7 @@ class _Router:
         dtype = step.tensor.dtype if node.operands == step.tensor.dtype else node.dtype
         grouped = self._define(step, "grouped", (tile, lane, *own), total, dtype)
         self.grouped.add(grouped)
-        place = _index(routes.place, _flattened(rows))
+        place = _index(routes.place, flatten(rows, sizes))
         return build.widen(load(grouped, (place // height, place % height, *columns)))
 
     def _sorted(self, key: Expr, row: Axis, step: Definition) -> _Routes:
@@ -176,21 +192,11 @@ class _Router:
         return _Routes(place, source, owner, groups)
 
     def _define(self, step: Definition, role: str, axes: Sequence[Axis], body: Expr, dtype: torch.dtype) -> Tensor:
-        name = next(name for n in count() if (name := f"{step.tensor.name}_{role}" + "_" * n) not in self.names)
-        self.names.add(name)
+        name = fresh_name(f"{step.tensor.name}_{role}", self.names)
         tensor = Tensor.dense(name, (axis.size for axis in axes), dtype)
         body = body if dtype.is_floating_point else cast(body, dtype)
         self.steps.append(Definition(tensor, body, step.origin))
         return tensor
-
-
-def _flattened(axes: Sequence[Axis]) -> Expr:
-    return joined("add", (a * product(later.size for later in axes[n + 1 :]) for n, a in enumerate(axes)), const(0))
-
-
-def _unflattened(flat: Expr, axes: Sequence[Axis]) -> dict[Axis, Expr]:
-    quotients = (flat // product(later.size for later in axes[n + 1 :]) for n in range(len(axes)))
-    return {axis: at % axis.size if n else at for n, (axis, at) in enumerate(zip(axes, quotients, strict=True))}
 
 
 def routed(program: Program) -> tuple[Program, set[Tensor]]:

@@ -6,7 +6,7 @@ from itertools import accumulate, islice
 
 from nautilus.ir.algebra import Call, Definition, Step, Update
 from nautilus.ir.build import substitute
-from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, Tensor, in_order, tensors_read, walk
+from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, Tensor, in_order, outside_reductions, tensors_read, walk
 from nautilus.ir.ops import OPERATORS
 from nautilus.schedules.dataflow import Dataflow, is_copy
 
@@ -65,7 +65,7 @@ def cut_repeated_products(flow: Dataflow) -> None:
             passed[tensor] |= passed[source].union(tensors_read(*held[source]) if is_long else ())
         held[tensor] = {
             substitute(element, dict(zip(flow.defined[node.tensor].axes, node.args, strict=True)))
-            for node in walk(step.body, enter=lambda node: not isinstance(node, Reduce))
+            for node in outside_reductions(step.body)
             if isinstance(node, Load) and flow.is_inlined(node.tensor)
             for element in held[node.tensor]
             if isinstance(element, Load) and flow.is_inlined(element.tensor)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from nautilus.ir.algebra import Definition, Program, Update
 from nautilus.ir.build import substitute
-from nautilus.ir.expr import Axis, Expr, Reduce, is_map, walk
+from nautilus.ir.expr import Axis, Expr, Reduce, is_map, outside_reductions, walk
 from nautilus.ir.graph import Graph, Role
 from nautilus.ir.tile import Dot
 from nautilus.schedules.canonical import canonical
@@ -25,17 +25,13 @@ class Twin:
     axis: Axis
 
 
-def _outermost(*roots: Expr) -> list[Expr]:
-    return list(walk(*roots, enter=lambda node: not isinstance(node, Reduce)))
-
-
 def twins(values: Iterable[Expr]) -> list[Twin]:
     """Inside another reduction, a 16-bit product is left out: it is the same in every kernel, and costly to store."""
     found, values = [], list(values)
-    outermost, axes = set(_outermost(*values)), frozenset[Axis]().union(*(value.free for value in values))
+    outermost, axes = set(outside_reductions(*values)), frozenset[Axis]().union(*(value.free for value in values))
     for node in walk(*values):
         if is_map(node, "eq", "ne", "lt", "le", "sub", "exp", "exp2"):
-            reductions = [part for part in _outermost(node) if isinstance(part, Reduce)]
+            reductions = [part for part in outside_reductions(node) if isinstance(part, Reduce)]
             found += [
                 Twin(total, axis)
                 for extreme in reductions

@@ -17,7 +17,7 @@ from nautilus import codegen
 from nautilus.cli.gradients import Gradients, count_results
 from nautilus.cli.operators import Operator
 from nautilus.cli.spec import Case, Spec, signature_of
-from nautilus.codegen.text import Names, call_lines, docstring, float_literal, indented, tuple_of
+from nautilus.codegen.text import Names, call_lines, docstring, float_literal, indented, module_alias, tuple_of
 from nautilus.errors import NautilusError
 from nautilus.frontend import Argument, Returned, Traced
 from nautilus.ir.expr import Tensor
@@ -188,9 +188,8 @@ def kernel_file(built: Mapping[Wrapper, Sequence[TileProgram]], header: str, int
     taken = {*vars(builtins), *keyword.kwlist, *_defined_names(parts)}
     name = last.name if last.name not in taken else f"{last.name}_as_given"
     parts.append("\n".join([*call_lines(f"def {name}", last.parameters, ":"), *indented(body)]))
-    if name != last.name:  # under its own name it would hide something that the module needs
-        lines = [f"if name == {last.name!r}:", f"    return {name}", "raise AttributeError(name)"]
-        parts.append("\n".join(["def __getattr__(name):", *indented(lines)]))
+    if name != last.name:
+        parts.append(module_alias(last.name, name))
     opening = "\n".join([MARK, docstring(header), "", *imports])
     return "\n\n\n".join([opening, *(part for part in parts if part not in imports)]) + "\n"
 

@@ -11,8 +11,9 @@ import torch
 
 from nautilus.frontend.inplace import renamed
 from nautilus.frontend.names import Names
-from nautilus.frontend.values import Body, Index, Value, flatten, unflatten
+from nautilus.frontend.values import Body, Index, Value
 from nautilus.ir.algebra import Call, Definition, Program, Step, View
+from nautilus.ir.build import flatten, unflatten
 from nautilus.ir.expr import Tensor
 from nautilus.ir.sizes import contiguous_strides, product
 

@@ -33,9 +33,9 @@ from nautilus.frontend.nodes import (
 from nautilus.frontend.rules import rule_for
 from nautilus.frontend.rules.views import RESHAPES
 from nautilus.frontend.scalars import float_expression
-from nautilus.frontend.values import Index, Shape, Value, flatten, index_of, rounded
+from nautilus.frontend.values import Index, Shape, Value, index_of, rounded
 from nautilus.ir.algebra import Call, Input, Opaque, Program, Update, View, axes_of
-from nautilus.ir.build import const, where
+from nautilus.ir.build import const, flatten, where
 from nautilus.ir.expr import Expr, Tensor
 from nautilus.ir.sizes import Bucket
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from nautilus.frontend.lift import Lifted
-from nautilus.ir.algebra import Definition, Program, Step, Update
+from nautilus.ir.algebra import Definition, Program, Step, Update, names_in
 from nautilus.ir.build import cast, load
 from nautilus.ir.expr import Const, Expr, Map, Reduce, Tensor
 
@@ -19,7 +19,7 @@ def with_changing_floats_as_inputs(lifted: Lifted, earlier: Sequence[Program]) -
     """`earlier` are programs from the same code. A constant that was another in one of them becomes an input."""
     program = lifted.program
     alike = [other for other in earlier if (other.inputs, len(other.steps)) == (program.inputs, len(program.steps))]
-    taken = {value.name for value in program.inputs} | {t.name for step in program.steps for t in step.writes}
+    taken = names_in(program.inputs, program.steps)
     names = (name for n in count() if (name := f"number_{n}") not in taken)
     numbers: dict[Tensor, float] = {}
 

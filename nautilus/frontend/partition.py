@@ -68,9 +68,8 @@ def _results(module: fx.GraphModule) -> list[Any]:
 def _describe_tuples(graph: fx.Graph) -> None:
     """The calls by which a checkpoint repeats its random draws come with no example of the tuple that they return."""
     for node in reversed(graph.nodes):
-        if "val" not in node.meta and node.users and all(user.target is operator.getitem for user in node.users):
-            items: dict[Any, Any] = {user.args[1]: fake_of(user) for user in node.users}
-            node.meta["val"] = tuple(items.get(place) for place in range(max(items) + 1))
+        if "val" not in node.meta and isinstance(parts := fake_of(node), tuple):
+            node.meta["val"] = parts
 
 
 def _is_plain(saved: Any) -> bool:

@@ -10,7 +10,7 @@ import torch
 
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import axes_of
-from nautilus.ir.build import TRUE, cast, const, substitute, widen
+from nautilus.ir.build import TRUE, cast, const, flatten, substitute, unflatten, widen
 from nautilus.ir.expr import Axis, Expr, Load, Tensor
 from nautilus.ir.ops import arithmetic_type, holds_exactly
 from nautilus.ir.sizes import Size, product
@@ -80,20 +80,6 @@ class Value:
 
     def reshaped(self, shape: Sequence[Size]) -> Value:
         return self.viewed(shape, lambda index: reindex(index, tuple(shape), self.shape))
-
-
-def flatten(index: Sequence[Expr], shape: Sequence[Size]) -> Expr:
-    flat = const(0)
-    for i, size in zip(index, shape, strict=True):
-        flat = flat * size + i
-    return flat
-
-
-def unflatten(flat: Expr, shape: Sequence[Size]) -> Index:
-    if product(shape) == 0:
-        return tuple(const(0) for _ in shape)
-    quotients = [flat // product(shape[dim + 1 :]) for dim in range(len(shape))]
-    return tuple(q % size if dim else q for dim, (q, size) in enumerate(zip(quotients, shape, strict=True)))
 
 
 def reindex(index: Index, shape: Shape, other: Shape) -> Index:

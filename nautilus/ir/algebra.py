@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, TypeAlias
 
 import sympy
@@ -166,3 +167,13 @@ def check(program: Program) -> None:
             if known.setdefault(tensor.name, tensor) is not tensor or not tensor.name.isidentifier():
                 raise InternalError(f"{tensor.name!r} is defined twice, or is not a name")
     need(program.outputs, "the result")
+
+
+def fresh_name(hint: str, taken: set[str]) -> str:
+    name = next(name for n in count() if (name := f"{hint}_{n}" if n else hint) not in taken)
+    taken.add(name)
+    return name
+
+
+def names_in(inputs: Iterable[Input], steps: Iterable[Step]) -> set[str]:
+    return {value.name for value in inputs} | {tensor.name for step in steps for tensor in step.writes}

@@ -25,7 +25,7 @@ from nautilus.ir.expr import (
     is_map,
 )
 from nautilus.ir.ops import OPERATORS, REDUCERS, arithmetic_type, holds_exactly, identity
-from nautilus.ir.sizes import Size, at_most, normal
+from nautilus.ir.sizes import Size, at_most, normal, product
 
 TRUE, FALSE = Const(True, torch.bool), Const(False, torch.bool)
 
@@ -324,3 +324,17 @@ def joined(op: str, parts: Iterable[Expr], empty: Expr) -> Expr:
     for part in parts:
         result = part if result is None else apply(op, result, part)
     return result or empty
+
+
+def flatten(index: Sequence[Expr], shape: Sequence[Size]) -> Expr:
+    flat = const(0)
+    for i, size in zip(index, shape, strict=True):
+        flat = flat * size + i
+    return flat
+
+
+def unflatten(flat: Expr, shape: Sequence[Size]) -> tuple[Expr, ...]:
+    if product(shape) == 0:
+        return tuple(const(0) for _ in shape)
+    quotients = [flat // product(shape[dim + 1 :]) for dim in range(len(shape))]
+    return tuple(q % size if dim else q for dim, (q, size) in enumerate(zip(quotients, shape, strict=True)))

@@ -322,3 +322,12 @@ def tensors_read(*roots: Expr) -> list[Tensor]:
 def in_order(axes: Iterable[Axis]) -> list[Axis]:
     """Axes by name. A set of nodes iterates in an order that differs from run to run."""
     return sorted(axes, key=lambda axis: (len(axis.name), axis.name, axis.order))
+
+
+def reduces(expr: Expr) -> bool:
+    return any(isinstance(node, Reduce) for node in walk(expr))
+
+
+def outside_reductions(*roots: Expr) -> list[Expr]:
+    """The nodes down to the outermost reductions, those included."""
+    return list(walk(*roots, enter=lambda node: not isinstance(node, Reduce)))

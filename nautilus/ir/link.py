@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 from torch.utils._pytree import tree_map
 
-from nautilus.ir.algebra import Call, Program, View
+from nautilus.ir.algebra import Call, Program, View, fresh_name, names_in
 from nautilus.ir.expr import Tensor
 from nautilus.ir.space import Decision, Piece, Site, Space
 from nautilus.ir.tile import Allocate, HostStep, Launch, TileProgram
@@ -23,7 +22,7 @@ def lower_region(space: Space, decision: Decision) -> TileProgram:
 def link(program: Program, pieces: Sequence[Piece], decisions: Mapping[Space, Decision]) -> TileProgram:
     """The whole of `program`. Sites of one space launch the same kernels."""
     regions = {space: lower_region(space, decision) for space, decision in decisions.items()}
-    taken = {value.name for value in program.inputs} | {t.name for step in program.steps for t in step.writes}
+    taken = names_in(program.inputs, program.steps)
     steps: list[HostStep] = []
     for piece in pieces:
         steps += _placed(regions[piece.space], piece.program, taken) if isinstance(piece, Site) else [piece]
@@ -38,9 +37,7 @@ def _placed(part: TileProgram, site: Program | TileProgram, taken: set[str]) -> 
     """The steps of `part` under the names of `site`, with names that are not yet `taken` for its temporaries."""
     names: dict[Any, Any] = dict(zip((*part.inputs, *part.outputs), (*site.inputs, *site.outputs), strict=True))
     for tensor in (tensor for step in part.steps for tensor in step.writes if tensor not in names):
-        name = next(name for n in count() if (name := f"{tensor.name}_{n}" if n else tensor.name) not in taken)
-        taken.add(name)
-        names[tensor] = replace(tensor, name=name)
+        names[tensor] = replace(tensor, name=fresh_name(tensor.name, taken))
 
     def rename(leaf: Any) -> Any:
         return names.get(leaf, leaf) if isinstance(leaf, Tensor) else leaf

@@ -12,12 +12,12 @@ import torch
 
 from nautilus.ir.algebra import Definition, Step, View, axes_of
 from nautilus.ir.build import Rewriter, apply, cast, const, load, reduce, substitute, where, widen
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, tensors_read, walk
+from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, tensors_read, walk
 from nautilus.ir.sizes import ceil_div, contiguous_strides, exact_quotient, normal, product
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.chains import WIDEST_RESULT
 from nautilus.schedules.products import stored_value
-from nautilus.training.joint import Joint, reduces
+from nautilus.training.joint import Joint
 from nautilus.training.placement import gathered
 
 MOST_CHUNKS, VECTOR_BYTES = 16, 16

@@ -9,12 +9,24 @@ import torch
 
 from nautilus.ir.algebra import Call, Definition, Step
 from nautilus.ir.build import Rewriter, const, load, reduce, where
-from nautilus.ir.expr import Const, Expr, Load, Reduce, Tensor, is_const, is_map, tensors_read, walk
+from nautilus.ir.expr import (
+    Const,
+    Expr,
+    Load,
+    Reduce,
+    Tensor,
+    is_const,
+    is_map,
+    outside_reductions,
+    reduces,
+    tensors_read,
+    walk,
+)
 from nautilus.ir.ops import holds_exactly
 from nautilus.ir.sizes import Size
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction, stored_value
-from nautilus.training.joint import Joint, outside_reductions, reduces
+from nautilus.training.joint import Joint
 from nautilus.training.laws import relying_on
 
 EXPANSION = 4  # how many times larger than each of its sources an expansive tensor is

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count
 
 from torch.utils._pytree import tree_leaves
 
-from nautilus.ir.algebra import Call, Definition, Input, Opaque, Output, Program, Step, View
-from nautilus.ir.expr import Expr, Reduce, Tensor, walk
+from nautilus.ir.algebra import Call, Definition, Input, Opaque, Output, Program, Step, View, fresh_name, names_in
+from nautilus.ir.expr import Tensor
 from nautilus.ir.sizes import Bucket
 from nautilus.schedules.storage import live_steps, mutated_by
 
@@ -34,8 +33,7 @@ class Joint:
     names: set[str] = field(default_factory=set, compare=False)
 
     def __post_init__(self) -> None:
-        self.names.update(value.name for value in (*self.inputs, *self.tangents))
-        self.names.update(tensor.name for step in self.steps for tensor in step.writes)
+        self.names.update(names_in((*self.inputs, *self.tangents), self.steps))
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -86,12 +84,6 @@ class Joint:
         return replace(self, forward=tuple(forward), backward=tuple(backward), sinks=self.sinks.union(sinks))
 
 
-def fresh_name(hint: str, taken: set[str]) -> str:
-    name = next(name for n in count() if (name := f"{hint}_{n}" if n else hint) not in taken)
-    taken.add(name)
-    return name
-
-
 def arguments_of(step: Step) -> list[Tensor | Opaque]:
     leaves = tree_leaves((step.function, step.args, step.kwargs)) if isinstance(step, Call) else step.reads
     return [leaf for leaf in leaves if isinstance(leaf, Tensor | Opaque)]
@@ -103,12 +95,3 @@ def results_of(step: Step) -> list[Tensor | Opaque]:
 
 def live(steps: Sequence[Step], wanted: Iterable[Output]) -> list[Step]:
     return live_steps(Program("", (), tuple(steps), tuple(wanted)))
-
-
-def reduces(expr: Expr) -> bool:
-    return any(isinstance(node, Reduce) for node in walk(expr))
-
-
-def outside_reductions(*roots: Expr) -> list[Expr]:
-    """The nodes down to the outermost reductions, those included."""
-    return list(walk(*roots, enter=lambda node: not isinstance(node, Reduce)))

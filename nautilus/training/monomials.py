@@ -11,9 +11,8 @@ import torch
 
 from nautilus.ir.build import FALSE, TRUE, conjuncts, const, joined, substitute, where
 from nautilus.ir.build import replace as replaced
-from nautilus.ir.expr import Axis, Const, Expr, is_const, is_map
+from nautilus.ir.expr import Axis, Const, Expr, is_const, is_map, outside_reductions, reduces
 from nautilus.schedules.assume import under_mask
-from nautilus.training.joint import outside_reductions, reduces
 from nautilus.training.laws import relying_on
 
 Factors = tuple[Expr, ...]

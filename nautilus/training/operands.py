@@ -13,12 +13,12 @@ import torch
 from nautilus.ir import affine
 from nautilus.ir.algebra import Definition, Step, axes_of
 from nautilus.ir.build import Rewriter, apply, cast, const, load, reduce, substitute, where, widen
-from nautilus.ir.expr import Axis, Const, Expr, Load, Map, Reduce, Tensor, is_const, is_map, tensors_read, walk
+from nautilus.ir.expr import Axis, Const, Expr, Load, Map, Reduce, Tensor, is_const, is_map, reduces, tensors_read, walk
 from nautilus.ir.ops import LOG2_E
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.products import is_contraction, stored_value
 from nautilus.training.expansive import EXPANSION
-from nautilus.training.joint import Joint, reduces
+from nautilus.training.joint import Joint
 from nautilus.training.laws import relying_on
 from nautilus.training.monomials import Monomial
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from nautilus.ir.algebra import Definition, Program, Step, View
-from nautilus.ir.expr import Load, Reduce, Tensor, tensors_read, walk
+from nautilus.ir.algebra import Definition, Program, Step, View, fresh_name, names_in
+from nautilus.ir.expr import Load, Reduce, Tensor, outside_reductions, reduces, tensors_read, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import can_share_kernel
 from nautilus.schedules.storage import mutated_by
-from nautilus.training.joint import Joint, fresh_name, live, outside_reductions, reduces
+from nautilus.training.joint import Joint, live
 from nautilus.training.saving import Halves
 
 
@@ -82,7 +82,7 @@ def _storing(
     program: Program, steps: list[Step], tensors: set[Tensor], groups: list[list[Definition]]
 ) -> Iterator[Step]:
     """`steps`, in which `tensors` are read through views. A tensor that has a view is stored whatever the schedule."""
-    names = {value.name for value in program.inputs} | {tensor.name for step in steps for tensor in step.writes}
+    names = names_in(program.inputs, steps)
     anyway = {*program.outputs, *(t for step in steps if not isinstance(step, Definition) for t in step.reads)}
     followed = {step.tensor for group in groups for step in group[:-1]}
     views: list[Step] = []

@@ -8,10 +8,10 @@ import sympy
 
 from nautilus.ir.algebra import Definition, Opaque, Program, Step, View, axes_of
 from nautilus.ir.build import cast, load, widen
-from nautilus.ir.expr import Load, Reduce, Tensor, walk
+from nautilus.ir.expr import Load, Reduce, Tensor, reduces, walk
 from nautilus.schedules.products import is_contraction
 from nautilus.training.expansive import compared_for_equality, is_copy
-from nautilus.training.joint import Joint, arguments_of, live, reduces, results_of
+from nautilus.training.joint import Joint, arguments_of, live, results_of
 
 READ, WRITTEN_AND_READ = 1, 2  # the passes over its bytes that saving a tensor adds
 

@@ -10,11 +10,10 @@ from benchmarks import suite
 from benchmarks.workload import Draw
 from nautilus.frontend import trace
 from nautilus.ir.algebra import Definition, Program
-from nautilus.ir.expr import Load, Reduce, Tensor, is_map, walk
+from nautilus.ir.expr import Load, Reduce, Tensor, is_map, reduces, walk
 from nautilus.rewrites.proofs import refute
 from nautilus.schedules.products import stored_value
 from nautilus.schedules.regions import partition
-from nautilus.training.joint import reduces
 from nautilus.training.laws import OWN_LAWS
 from tests.frontend.lifting import Evaluated
 from tests.training.gradients import evaluated, largest_tensor, with_gradients

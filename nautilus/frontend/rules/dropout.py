@@ -7,9 +7,9 @@ import torch
 
 from nautilus.errors import Unsupported
 from nautilus.frontend.builder import Operation
-from nautilus.frontend.values import Value, flatten
+from nautilus.frontend.values import Value
 from nautilus.ir.algebra import Call
-from nautilus.ir.build import apply, cast, const, load
+from nautilus.ir.build import apply, cast, const, flatten, load
 from nautilus.ir.expr import Expr, Tensor
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from nautilus.frontend.builder import Operation
-from nautilus.frontend.values import Index, Shape, Value, flatten, unflatten
-from nautilus.ir.build import TRUE, apply, cast, const, fresh_axis, joined, reduce, where
+from nautilus.frontend.values import Index, Shape, Value
+from nautilus.ir.build import TRUE, apply, cast, const, flatten, fresh_axis, joined, reduce, unflatten, where
 from nautilus.ir.expr import Expr
 from nautilus.ir.ops import identity
 from nautilus.ir.sizes import ceil_div, product

@@ -10,8 +10,8 @@ import torch
 
 from nautilus.frontend.builder import Operation
 from nautilus.frontend.rules.pointwise import is_infinite, power
-from nautilus.frontend.values import Body, Index, Shape, Value, element, reindex, rounded, unflatten
-from nautilus.ir.build import apply, cast, const, fresh_axis, reduce, where
+from nautilus.frontend.values import Body, Index, Shape, Value, element, reindex, rounded
+from nautilus.ir.build import apply, cast, const, fresh_axis, reduce, unflatten, where
 from nautilus.ir.expr import Expr
 from nautilus.ir.ops import arithmetic_type
 from nautilus.ir.sizes import Size, product

@@ -8,8 +8,8 @@ import torch
 
 from nautilus.errors import Unsupported
 from nautilus.frontend.builder import Operation
-from nautilus.frontend.values import Index, Shape, Value, element, replaced, rounded, unflatten
-from nautilus.ir.build import TRUE, apply, const, where
+from nautilus.frontend.values import Index, Shape, Value, element, replaced, rounded
+from nautilus.ir.build import TRUE, apply, const, unflatten, where
 from nautilus.ir.expr import Expr, Load
 from nautilus.ir.sizes import Bucket, Size, at_most, contiguous_strides, normal, product
 
