@@ -1,4 +1,4 @@
-"""Functions from recent papers that played no part in building the compiler: `--suite benchmarks.further`."""
+"""Functions from recent papers, beyond those of the main suite: `--suite benchmarks.further`."""
 
 import math
 from collections.abc import Callable
