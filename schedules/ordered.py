@@ -16,6 +16,10 @@ def ordered_axes(*roots: Expr) -> set[Expr]:
     return {node.args[0] for node in walk(*roots) if isinstance(node, Series | Running) and node.args[0].free <= outer}
 
 
+def is_elementwise(body: Expr) -> bool:
+    return not any(isinstance(node, Reduce | Series) for node in walk(body))
+
+
 def is_misplaced(body: Expr, axes: Collection[Axis]) -> bool:
     """Whether a definition over `axes` has a scan or a sort that must be stored before it is read this way."""
     nodes = list(walk(body))

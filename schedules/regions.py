@@ -12,7 +12,7 @@ from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Series, Tensor, wa
 from nautilus.ir.printer import show_program
 from nautilus.ir.sizes import Bucket, product
 from nautilus.schedules.inlining import Inliner
-from nautilus.schedules.ordered import is_misplaced, ordered_axes
+from nautilus.schedules.ordered import is_elementwise, is_misplaced, ordered_axes
 from nautilus.schedules.pieces import in_pieces
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.routing import routed
@@ -110,7 +110,7 @@ def _reading_through(group: Sequence[Member], step: Definition) -> Definition:
     for other in group:
         if isinstance(other, Definition):
             loads = [node for node in walk(step.body) if isinstance(node, Load) and node.tensor == other.tensor]
-            cheap = not any(isinstance(node, Reduce | Series) for node in walk(other.body))
+            cheap = is_elementwise(other.body)
 
             def at_hand(node: Load, axes: tuple[Axis, ...] = other.axes, cheap: bool = cheap) -> bool:
                 def same(index: Expr, axis: Axis) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from nautilus.ir.algebra import Definition
-from nautilus.ir.expr import Reduce, Tensor, walk
+from nautilus.ir.expr import Reduce, Tensor, reduces, walk
 from nautilus.schedules.dataflow import Dataflow
 
 LONGEST_CHAIN = 6  # of reductions that each need the one before, as in a norm, a softmax and another norm
@@ -31,8 +31,8 @@ def _reductions(step: Definition) -> list[Reduce]:
 
 def _is_pass(flow: Dataflow, tensor: Tensor) -> bool:
     """Whether it reduces. A result that is larger than any input, as that of all pairs, is an operand and no pass."""
-    reduces = tensor not in flow.products and bool(_reductions(flow.defined[tensor]))
-    return reduces and flow.size(tensor.numel) <= flow.largest_given
+    is_small = flow.size(tensor.numel) <= flow.largest_given
+    return is_small and tensor not in flow.products and reduces(flow.defined[tensor].body)
 
 
 def _chained(flow: Dataflow) -> list[Tensor]:

@@ -26,10 +26,11 @@ from nautilus.ir.build import (
     unflatten,
     where,
 )
-from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Series, Tensor, in_order, is_map, walk
+from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Tensor, in_order, is_map, walk
 from nautilus.ir.sizes import exact_quotient, power_of_two_above, product
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.inlining import Inliner
+from nautilus.schedules.ordered import is_elementwise
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.storage import live_steps, mutated_by
 
@@ -49,10 +50,6 @@ class _Routes:
 
 def _index(tensor: Tensor, *at: Expr) -> Expr:
     return cast(load(tensor, at), torch.int64)
-
-
-def _reduces(body: Expr) -> bool:
-    return any(isinstance(node, Reduce | Series) for node in walk(body))
 
 
 def _choices(body: Expr) -> list[Expr]:
@@ -78,7 +75,7 @@ class _Router:
             self.routes, self.operands, self.weights, self.results = {}, {}, Inliner(), Inliner()
         if isinstance(step, Definition):
             picks = not self.weights.bodies.keys().isdisjoint(step.reads)
-            if not _reduces(step.body):
+            if is_elementwise(step.body):
                 if picks or any(self._repays(pick, step.body.free - pick.free) for pick in _choices(step.body)):
                     self.weights.bodies[step.tensor] = replace(step, body=self.weights(step.body))
                 elif not self.results.bodies.keys().isdisjoint(step.reads):
@@ -101,7 +98,7 @@ class _Router:
         if not found:
             return step
         step = replace(step, body=build.replace(body, found))
-        if not _reduces(step.body):
+        if is_elementwise(step.body):
             self.results.bodies[step.tensor] = step
         return step
 

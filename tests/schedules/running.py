@@ -3,6 +3,7 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
+from benchmarks.accuracy import judge, widened
 from nautilus.frontend import trace
 from nautilus.ir import tile_evaluate
 from nautilus.ir.link import link
@@ -62,6 +63,16 @@ def run(schedule, fn, args):
     names = fn.__code__.co_varnames[: fn.__code__.co_argcount]
     by_name = dict(zip(names, args, strict=True))
     return tile_evaluate.run(schedule, [by_name[value.name] for value in schedule.inputs])
+
+
+def verdict(ours, fn, args):
+    """How `ours` stands against the numerics contract, where eager's `fn` gives the meaning."""
+    return judge(ours(*args), fn(*args), fn(*map(widened, args)))
+
+
+def assert_right(ours, fn, args):
+    found = verdict(ours, fn, args)
+    assert found["right"], found
 
 
 def assert_every_family_matches(fn, *args, most=12, only="", **tolerances):

@@ -5,7 +5,6 @@ import torch
 
 import nautilus
 from benchmarks import capabilities
-from benchmarks.accuracy import judge, widened
 from benchmarks.workload import Draw
 from examples.fp8_linear import fp8_linear
 from nautilus import codegen
@@ -13,15 +12,14 @@ from nautilus.ir.tile import Allocate
 from nautilus.schedules.targets import DEFAULT
 from nautilus.tuning.gate import Gate
 from tests.schedules.picking import interpreted
-from tests.schedules.running import best_schedule
+from tests.schedules.running import best_schedule, verdict
 from tests.tuning.machines import Searched
 
 SMALL = capabilities.workloads(141, 264)
 
 
-def verdict(workload, fn):
-    args = workload.inputs(Draw("cpu", 0))
-    return judge(fn(*args), workload.fn(*args), workload.fn(*map(widened, args)))
+def judged(workload, fn):
+    return verdict(fn, workload.fn, workload.inputs(Draw("cpu", 0)))
 
 
 def at_full_size(name):
@@ -31,7 +29,7 @@ def at_full_size(name):
 
 @pytest.mark.parametrize("name", ["fp8_linear", "mx_attention", "int4_cache", "modular_matmul"])
 def test_it_is_right_at_a_ragged_size(name):
-    found = verdict(SMALL[name], nautilus.compile(SMALL[name].fn, strict=True, interpret=True))
+    found = judged(SMALL[name], nautilus.compile(SMALL[name].fn, strict=True, interpret=True))
     assert found["right"], found
 
 
@@ -41,7 +39,7 @@ def test_one_wrong_integer_is_wrong():
         result[3, 4] += 1
         return result
 
-    assert not verdict(SMALL["modular_matmul"], off_by_one)["right"]
+    assert not judged(SMALL["modular_matmul"], off_by_one)["right"]
 
 
 @pytest.mark.parametrize("name", ["fp8_linear", "int4_cache", "modular_matmul"])
@@ -84,5 +82,5 @@ def test_the_gate_redraws_fp8_inputs():
     ],
 )
 def test_a_peer_or_reference_computes_the_same(name, other):
-    found = verdict(capabilities.workloads(37, 64)[name], other)
+    found = judged(capabilities.workloads(37, 64)[name], other)
     assert found["right"], found

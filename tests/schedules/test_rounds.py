@@ -4,12 +4,11 @@ import pytest
 
 import nautilus
 from benchmarks import suite
-from benchmarks.accuracy import judge, widened
 from benchmarks.workload import Draw
 from examples.entmax_attention import entmax_attention
 from examples.sinkhorn import sinkhorn
 from nautilus.ir.tile import Allocate
-from tests.schedules.running import best_schedule, searched, spaces_of
+from tests.schedules.running import assert_right, best_schedule, searched, spaces_of
 
 META = Draw("meta", 0)
 
@@ -40,8 +39,7 @@ def largest_made(fn, *args):
 )
 def test_iterations_are_right(fn, inputs):
     args = inputs(Draw("cpu", 0))
-    verdict = judge(nautilus.compile(fn, strict=True, interpret=True)(*args), fn(*args), fn(*map(widened, args)))
-    assert verdict["right"], verdict
+    assert_right(nautilus.compile(fn, strict=True, interpret=True), fn, args)
 
 
 @pytest.mark.parametrize(

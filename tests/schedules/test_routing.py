@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import nautilus
-from benchmarks.accuracy import judge, widened
 from benchmarks.workload import Draw
 from examples.mixture_of_experts import mixture_of_experts
 from nautilus.ir.expr import Const
@@ -13,7 +12,7 @@ from nautilus.ir.tile import Loop, statements
 from nautilus.schedules import routing
 from tests.cuda.cases import FAST, assert_matches, scheduled
 from tests.cuda.emulation import emulated
-from tests.schedules.running import best_schedule
+from tests.schedules.running import assert_right, best_schedule
 
 EXPERTS = 5
 ROUTES = {
@@ -40,11 +39,6 @@ def by_einsum(x, experts, shares, gate, up, down):
 
 def by_bmm(x, experts, shares, gate, up, down):
     return torch.bmm(x[:, None], down[experts[:, 0]]).relu()
-
-
-def assert_right(compiled, fn, args):
-    verdict = judge(compiled(*args), fn(*args), fn(*map(widened, args)))
-    assert verdict["right"], verdict
 
 
 @pytest.mark.parametrize("fn", [mixture_of_experts, by_einsum, by_bmm])

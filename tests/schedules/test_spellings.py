@@ -6,10 +6,9 @@ import torch.nn.functional as F
 
 import nautilus
 from benchmarks import further
-from benchmarks.accuracy import judge, widened
 from benchmarks.suite import attend, causal, qkv, scores
 from benchmarks.workload import Draw
-from tests.schedules.running import first_decision, searched, spaces_of
+from tests.schedules.running import assert_right, first_decision, searched, spaces_of
 
 
 def divergence(student, teacher):
@@ -62,8 +61,7 @@ INPUTS = {
 @pytest.mark.parametrize("fn", INPUTS)
 def test_it_is_right(fn):
     args = INPUTS[fn](Draw("cpu", 0), 72)
-    verdict = judge(nautilus.compile(fn, strict=True, interpret=True)(*args), fn(*args), fn(*map(widened, args)))
-    assert verdict["right"], verdict
+    assert_right(nautilus.compile(fn, strict=True, interpret=True), fn, args)
 
 
 def stages_of(fn):
