@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from nautilus.ir.expr import Expr, Reduce, walk
+from nautilus.ir.expr import Expr, Reduce, is_map, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.space import Variant
 from nautilus.rewrites.cost import work
@@ -17,6 +17,8 @@ from nautilus.rewrites.saturate import EGraph, Limits, saturate
 LIMITS = Limits()
 MAX_DEPTH = 150  # building and comparing terms recurses
 CLEAR_GAIN = 0.9
+# These pass an infinity on. So does a softmax, unless it is only ever negative.
+PASSING = ("add", "sub", "mul", "neg", "abs", "sqrt", "log", "cast", "exp", "exp2", "where")
 
 
 def variants(terms: Sequence[Expr], bucket: Bucket, limits: Limits = LIMITS) -> tuple[list[Variant], tuple[str, ...]]:
@@ -44,14 +46,34 @@ def variants(terms: Sequence[Expr], bucket: Bucket, limits: Limits = LIMITS) -> 
     reordered = variant("reordered", fused, "local", "normalisers", "contractions")
     only_fused, only_direct = work(fused.terms, bucket, direct.terms), work(direct.terms, bucket, fused.terms)
     fusing_wins = only_fused.reducing <= only_direct.reducing and 2 * only_fused.mapping <= only_direct.mapping
+    reordering_wins = work(reordered.terms, bucket).total <= CLEAR_GAIN * work(fused.terms, bucket).total
     kept = [
-        (reordered, work(reordered.terms, bucket).total <= CLEAR_GAIN * work(fused.terms, bucket).total),
+        (reordered, reordering_wins and not _absorbs_infinities(fused.terms, reordered.terms)),
         (fused, True),
         (direct, not fusing_wins),
         # A leaf may hold a reduction that was rewritten elsewhere, and then both are computed.
         (written, work(direct.terms, bucket).reducing > work(written.terms, bucket).reducing),
     ]
     return list(dict.fromkeys(found for found, keep in kept if keep)), (egraph.stopped,)
+
+
+def _absorbs_infinities(terms: Sequence[Expr], reordered: Sequence[Expr]) -> bool:
+    """Whether a product of products is reordered under an operator, such as tanh, that can make an infinity finite.
+
+    With an infinite operand, one order gives an infinity where the other gives NaN.
+    """
+    shown, pending = set(), list(terms)
+    while pending:
+        if (node := pending.pop()) not in shown:
+            shown.add(node)
+            passes_on = is_map(node, *PASSING) or (isinstance(node, Reduce) and node.op == "sum")
+            pending += node.args if passes_on else node.args[:1] if is_map(node, "div") else ()
+    return any(
+        isinstance(node, Reduce)
+        and is_map(node.body, "mul")
+        and any(isinstance(inner, Reduce) and node.axis in inner.free for inner in walk(node.body))
+        for node in set(walk(*terms)).difference(walk(*reordered), shown)
+    )
 
 
 def are_equal(originals: Sequence[Expr], terms: Sequence[Expr], bucket: Bucket, limits: Limits = LIMITS) -> bool:

@@ -247,13 +247,16 @@ def _inlined(body: tuple[Statement, ...], single: set[Var]) -> tuple[Statement, 
 def contracted(node: Expr) -> Expr:
     """a·b + c as one operation, decided by form alone so that a value computed twice is the same both times.
 
-    A reduced value is not subtracted this way: x·s - max(x·s) must be exactly 0 at the maximum.
+    A reduced value is not subtracted this way: x·s - max(x·s) must be exactly 0 at the maximum. Nor is one scaled
+    this way, since a mean must be the same number wherever it is subtracted.
     """
     if isinstance(node, Map) and node.op in ("add", "sub") and node.dtype.is_floating_point:
         first, second = node.args
         for product, other in ((first, second), (second, first)):
             if is_map(product, "mul") and product is not other and (node.op == "add" or not _is_reduced(other)):
                 a, b = product.args
+                if node.op == "sub" and product.free < node.free and _is_reduced(product):
+                    break
                 if node.op == "add":
                     return apply("fma", a, b, other)
                 if is_map(other, "mul"):

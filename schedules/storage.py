@@ -1,11 +1,17 @@
 """Which definitions of a large program are stored whatever the schedule, so that the regions between stay small."""
 
+from dataclasses import replace
+
+import torch
+
 from nautilus.ir.algebra import Call, Definition, Program, Step, Update, View
-from nautilus.ir.expr import Expr, Reduce, Series, Tensor, walk
+from nautilus.ir.build import cast, widen
+from nautilus.ir.expr import Expr, Load, Reduce, Series, Tensor, is_map, walk
 from nautilus.schedules.chains import cut_between_products
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced
+from nautilus.schedules.products import stored_value
 from nautilus.schedules.rounds import cut_rounds
 from nautilus.schedules.sharing import cut_repeated_products, cut_shared_maps, cut_shared_products
 
@@ -18,7 +24,28 @@ def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
     products = cut_between_products, cut_shared_products, cut_repeated_products
     for cut in (*products, cut_shared_maps, cut_rounds, _bound_regions):
         cut(flow)
+    _round_what_is_copied(flow)
     return flow
+
+
+def _round_what_is_copied(flow: Dataflow) -> None:
+    """A 16-bit value may stay wider, but not beside a stored copy of it that is read: the two would differ."""
+    copying = [step for step in flow.steps if isinstance(step, Definition | Update) and step.tensor in flow.stored]
+    pending = [step.body for step in copying if step.tensor.dtype.itemsize == 2 and flow.users.get(step.tensor)]
+    seen, shared = set[Tensor](), set[Tensor]()
+    while pending:
+        value = stored_value(pending.pop())
+        if is_map(value, "where"):
+            pending += value.args[1:]
+        elif isinstance(value, Load) and flow.is_inlined(value.tensor) and value.tensor not in seen:
+            seen.add(value.tensor)
+            pending.append(flow.defined[value.tensor].body)
+            if len(flow.users[value.tensor]) > 1 and value.dtype in (torch.bfloat16, torch.float16):
+                shared.add(value.tensor)
+    for tensor in shared:
+        step = flow.defined[tensor]
+        rounded = replace(step, body=widen(cast(step.body, tensor.dtype)))
+        flow.defined[tensor] = flow.steps[flow.places[tensor]] = rounded
 
 
 def mutated_by(step: Step) -> list[Tensor]:

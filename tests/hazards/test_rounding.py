@@ -170,3 +170,22 @@ def test_a_quotient_that_decides_is_rounded_as_in_eager(machine, draw):
     step = draw.integers(1, 1000, 131, 1).float()
     x = step * draw.integers(-200, 200, 131, 37) / 2
     assert all(map(torch.equal, machine.compile(fn)(x, step), fn(x, step)))
+
+
+@in_both_types
+@pytest.mark.parametrize("length", [77, 1000])
+def test_a_constant_row_has_no_variance(machine, check, draw, length):
+    x = draw.normal(5, 1, mean=9000, scale=900).expand(5, length).contiguous()
+    assert machine.compile(lambda x: x.std(-1))(x).max() < 1e-5  # the mean's last place is 1e-3
+    check(lambda x: F.layer_norm(x, x.shape[-1:]) + 1, x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+def test_a_value_equals_a_stored_copy_of_itself(machine, draw):
+    def fn(x):
+        unit = F.normalize(x, dim=-1)
+        copy = unit.slice_scatter(unit[:2], 0, 1)
+        return copy, (copy - unit).abs().sum(-1)
+
+    _, distance = machine.compile(fn)(draw.normal(1, 6, 40).repeat(3, 1, 1))
+    assert not distance.any()

@@ -109,3 +109,9 @@ def test_an_index_that_comes_from_sums_over_the_same_axis(check, draw):
         return (scores := x @ w).gather(-1, scores.argmax(-1, keepdim=True))
 
     check(fn, draw.normal(3, 1100), draw.normal(1100, 16))
+
+
+def test_an_infinity_that_a_chain_of_products_passes_to_tanh(check, draw):
+    a, b, y = draw.normal(150, 8), draw.normal(8, 140), draw.normal(140, 16)
+    y[3, 5] = inf
+    check(lambda a, b, y: (a @ b @ y / 64).tanh(), a, b, y)

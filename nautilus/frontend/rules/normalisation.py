@@ -35,11 +35,11 @@ def _layer_norm(
     op: Operation, x: Value, shape: Sequence[Size], gain: Value | None, bias: Value | None, eps: Any
 ) -> tuple[Value, ...]:
     rows = Rows.of(x, range(x.rank - len(shape), x.rank))
-    mean, variance = rows.moments(op, x)
+    mean, variance, centred = rows.moments(op, x)
     scale = rows.statistic(op, "rstd", x.dtype, lambda i: apply("rsqrt", variance.at(i) + element(eps, i, x.dtype)))
 
     def body(i: Index) -> Expr:
-        value = (x.at(i) - mean.at(i)) * scale.at(i)
+        value = centred(i) * scale.at(i)
         value = value if gain is None else value * element(gain, i, x.dtype)
         return value if bias is None else value + element(bias, i, x.dtype)
 

@@ -59,21 +59,46 @@ class Rows:
         return body
 
     def averaged(self, term: Body, correction: Any = 0, operands: torch.dtype | None = None) -> Body:
-        def body(i: Index) -> Expr:
-            total = self.reduced("sum", term, operands)(i)
-            count = const(self.length, total.dtype)
-            return total / (apply("max", count - element(correction, (), total.dtype), 0) if correction else count)
+        return lambda i: self._divided(self.reduced("sum", term, operands)(i), correction)
 
-        return body
+    def _divided(self, total: Expr, correction: Any) -> Expr:
+        count = const(self.length, total.dtype)
+        return total / (apply("max", count - element(correction, (), total.dtype), 0) if correction else count)
 
     def statistic(self, op: Operation, role: str, dtype: torch.dtype, body: Body) -> Value:
         return op.part(role, self.kept, arithmetic_type(dtype), body)
 
-    def moments(self, op: Operation, x: Value, correction: Any = 0) -> tuple[Value, Value]:
-        """The mean and the variance, which is centred so that nothing cancels."""
-        mean = self.statistic(op, "mean", x.dtype, self.averaged(x.at))
-        spread = self.averaged(lambda i: (x.at(i) - mean.at(i)) * (x.at(i) - mean.at(i)), correction)
-        return mean, self.statistic(op, "variance", x.dtype, spread)
+    def moments(self, op: Operation, x: Value, correction: Any = 0) -> tuple[Value, Value, Body]:
+        """The mean, the variance, and each element less the mean.
+
+        What the rounded mean leaves is averaged again, as the mean's last place may be all that a row varies by.
+        """
+        rough = self.statistic(op, "mean", x.dtype, self.averaged(x.at))
+
+        def offset(i: Index) -> Expr:
+            return x.at(i) - rough.at(i)
+
+        def square(i: Index) -> Expr:
+            return offset(i) * offset(i)
+
+        if self._averages_exactly(x.dtype):
+            return rough, self.statistic(op, "variance", x.dtype, self.averaged(square, correction)), offset
+        rest = self.statistic(op, "rest", x.dtype, self.averaged(offset))
+
+        def mean(i: Index) -> Expr:
+            return rough.at(i) + where(apply("eq", rest.at(i), rest.at(i)), rest.at(i), 0)
+
+        def variance(i: Index) -> Expr:
+            excess = rest.at(i) * rest.at(i) * const(self.length, rest.dtype)
+            return self._divided(apply("max", self.reduced("sum", square)(i) - excess, 0), correction)
+
+        found = (self.statistic(op, role, x.dtype, body) for role, body in (("centre", mean), ("variance", variance)))
+        return next(found), next(found), lambda i: offset(i) - rest.at(i)
+
+    def _averages_exactly(self, dtype: torch.dtype) -> bool:
+        """Whether float32 holds the sum of a constant row, and the reciprocal of its length."""
+        length = self.length if isinstance(self.length, int) else 0
+        return bool(narrow_type(dtype)) and length.bit_count() == 1 and length <= torch.finfo(dtype).eps * 2**23
 
     def exponentials(self, op: Operation, x: Value) -> tuple[Value, Value, Value]:
         """The maximum `m` of each row, `exp(x - m)`, and its sum."""
@@ -117,7 +142,7 @@ def _extreme(reducer: str, op: Operation, x: Value, dim: int, _: bool) -> tuple[
 
 
 def _spread(root: bool, op: Operation, x: Value, dims: Dims, correction: Any, *_: Any) -> Value | tuple[Value, Value]:
-    mean, variance = Rows.of(x, dims).moments(op, x, 1 if correction is None else correction)
+    mean, variance, _centred = Rows.of(x, dims).moments(op, x, 1 if correction is None else correction)
     spread = as_result(op, variance, then=lambda e: apply("sqrt", e) if root else e)
     return spread if len(op.fakes) == 1 else (spread, as_result(op, mean, 1))
 
