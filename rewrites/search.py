@@ -70,6 +70,7 @@ def _absorbs_infinities(terms: Sequence[Expr], reordered: Sequence[Expr]) -> boo
             pending += node.args if passes_on else node.args[:1] if is_map(node, "div") else ()
     return any(
         isinstance(node, Reduce)
+        and node.op == "sum"
         and is_map(node.body, "mul")
         and any(isinstance(inner, Reduce) and node.axis in inner.free for inner in walk(node.body))
         for node in set(walk(*terms)).difference(walk(*reordered), shown)

@@ -71,6 +71,7 @@ class Model:
         self.fetches = [node for node in self.graph.nodes if isinstance(node, Fetch)]
         self.accesses = [(f.tensor, f.offset) for f in self.fetches] + [(s.tensor, s.offset) for s in self.graph.stores]
         self.operands = {side: dot for dot in family.dots for side in dot.args[:2]}
+        self.lanewise_steps = {self.graph.steps[state.var] for state in family.lanewise}
         self.staged = {
             node
             for node in walk(*self.operands, enter=_is_map)
@@ -177,11 +178,14 @@ class Model:
     def arithmetic_us(self) -> Array:
         plain: Array = 0.0
         special: Array = 0.0
-        peeled = self.knobs.get("peel", 1)
+        peeled, lanewise = self.knobs.get("peel", 1), self.lanewise_steps
         edges = {c for fold in self.family.peelable for c in self.family.visibility[fold].facts}
         for node in self.graph.nodes:
             if isinstance(node, Collapse):
                 plain = plain + np.maximum(self.elements(node.args[0]), self.threads) * self.repeats(node.args[0])
+                if node not in lanewise and not self.family.dots:  # every lane shuffles, and then holds each result
+                    lanes = np.clip(self.tiles[node.axis] / 4, 1, self.threads)
+                    plain = plain + self.elements(node) * lanes * 3 * np.log2(lanes) * self.repeats(node.args[0])
             elif isinstance(node, Running):
                 plain = plain + np.maximum(self.elements(node), self.threads) * self.repeats(node) * 8 * len(node.terms)
             elif isinstance(node, Best):
@@ -224,9 +228,8 @@ class Model:
                 np.maximum(self.knobs["stages"] - 0.5, 1) if self.staged.intersection(loads) or not self.staged else 1
             )
             total = total + self.repeats(axis) * (MEMORY_LATENCY_US / ahead if loads else BARRIER_US)
-        lanewise = {self.graph.steps[state.var] for state in self.family.lanewise}
         for node in self.graph.nodes:
-            if isinstance(node, Collapse | Running | Best) and node not in lanewise:
+            if isinstance(node, Collapse | Running | Best) and node not in self.lanewise_steps:
                 total = total + self.repeats(node.args[0]) * BARRIER_US * (1 + (self.knobs["warps"] > 1))
         return total
 

@@ -7,7 +7,7 @@ import torch
 
 from nautilus.ir.algebra import Definition, Program, Update
 from nautilus.ir.build import Rewriter, load, widen
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
+from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, walk
 from nautilus.ir.space import Variant
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.fusion import fuse
@@ -27,6 +27,7 @@ class Cuts:
         self.types: dict[Expr, torch.dtype] = {}
         cuts: dict[Cut, None] = {}
         loops: dict[object, list[Reduce]] = {}
+        means = {node.args[0]: node for node in walk(*variant.terms) if _is_mean(node) and node not in variant.terms}
         for node in (node for node in walk(*variant.terms) if isinstance(node, Reduce)):
             product = is_contraction(node)
             # Eager stores a product, and its operands, in their 16-bit type. A rewritten one might overflow float16.
@@ -38,7 +39,9 @@ class Cuts:
                 cuts[self._offer(node.body, None),] = None  # such as the loss of each row, before their mean
             # A whole result is cut from its store only where that widens it, which cuBLAS does not do.
             widened = [step.tensor.dtype for step in self.steps if step.body is node] == [node.dtype]
-            if node not in variant.terms or (narrow and widened):
+            if node in means:  # stored without its normaliser, it would leave that to another pass
+                cuts[self._offer(means[node], narrow),] = None
+            elif node not in variant.terms or (narrow and widened):
                 self._offer(node, narrow)
                 loops.setdefault(node if product else (node.axis.size, node.free), []).append(node)
         for members in (members for alike in loops.values() for members in _passes(alike)):
@@ -68,6 +71,13 @@ class Cuts:
         while any(name == tensor.name for step in self.steps for tensor in (*step.reads, *step.writes)):
             name += "_"
         return Tensor.dense(name, (axis.size for axis in in_order(value.free)), self.types[value])
+
+
+def _is_mean(node: Expr) -> bool:
+    """Whether a product is divided by a sum over the same computed terms."""
+    if not is_map(node, "div") or not is_contraction(node.args[0]) or not isinstance(node.args[1], Reduce):
+        return False
+    return node.args[1].body in node.args[0].args[0].args and reduces(node.args[1].body)
 
 
 def _gathers(operand: Expr) -> bool:

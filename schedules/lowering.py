@@ -26,6 +26,7 @@ GENERATOR_KNOBS = (
     "overlap",
     "turns",
     "lazy",
+    "offsets",
     "cluster",
     "run",
     "warpwise",

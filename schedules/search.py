@@ -96,6 +96,14 @@ def is_expansive(plan: Plan, region: Program) -> bool:
     return _stored(plan, region) > _elements([*region.inputs, *region.outputs], region)
 
 
+def _only_adds_to(plan: Plan, best: Plan) -> bool:
+    """Whether a plan has more stages than the best, and one of them alone is the same work: tuning it gains nothing."""
+    first = best.stages[0].choices[0]
+    alike = (stage.choices[0] for stage in plan.stages if stage.choices[0].family == first.family)
+    same = any(math.isclose(choice.estimate_us, best.estimate_us, rel_tol=0.01) for choice in alike)
+    return len(plan.stages) > len(best.stages) == 1 and same and plan.estimate_us < 1.05 * best.estimate_us
+
+
 def explore(
     region: Program, variants: Sequence[Variant], setting: Setting, notes: Sequence[str] = (), exhaustive: bool = False
 ) -> Space:
@@ -105,7 +113,8 @@ def explore(
     if not search.plans:
         raise Unsupported("; ".join(search.pruned))
     plans = sorted(search.plans, key=search.plans.__getitem__)
-    kept = [plan for plan in plans if search.plans[plan] <= PLAN_SLACK * search.plans[plans[0]]][:MOST_PLANS_KEPT]
+    close = (plan for plan in plans if search.plans[plan] <= PLAN_SLACK * search.plans[plans[0]])
+    kept = [plan for plan in close if not _only_adds_to(plan, plans[0])][:MOST_PLANS_KEPT]
     slower = [
         f"plan [{plan.name}] would take about {plan.estimate_us:.3g} µs"
         + (", and stores more than it reads" if is_expansive(plan, region) else "")

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from nautilus.ir.expr import Axis, Expr, Fetch, Tensor, walk
+from nautilus.ir.expr import Axis, Expr, Fetch, Tensor, is_map, walk
 from nautilus.ir.graph import Role
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Collapse, Dot
@@ -22,7 +22,7 @@ class Specialised(CudaFamily):
     """Its knobs: `overlap` runs a sum's products one step late, and `turns` has warpgroups take turns at products.
 
     `lazy` lets a reference lag, `narrow` rounds a product that waits for another, and `cluster` blocks share their
-    loads. Blocks persist if `run` gives them tiles in runs.
+    loads. Blocks persist if `run` gives them tiles in runs. `offsets` scales and centres an exponent in one step.
     """
 
     label: ClassVar = "cuda groups"
@@ -69,10 +69,20 @@ class Specialised(CudaFamily):
         if self.waiting:
             found["narrow"] = [0, 1]
         if self.late_sums:
-            found["overlap"] = [1, 0]
+            found["overlap"] = [2, 1, 0]
         if any(state.slack for fold in self.graph.live_folds for state in fold.states):
             found["lazy"] = [1, 0]
+        if self.rounds_powers:
+            found["offsets"] = [1, 0]
         return found
+
+    @cached_property
+    def rounds_powers(self) -> bool:
+        """Whether powers of a scaled distance from a row's value are rounded to 16 bits, as the operands of sums."""
+        powers = (node for dot in self.late_sums for node in walk(dot.args[0]) if is_map(node, "exp2"))
+        distances = (arg for node in powers if is_map(node.args[0], "mul") for arg in node.args[0].args)
+        spans = ({a for a in d.args[1].free if self.graph.roles[a] != Role.POINT} for d in distances if is_map(d, "sub"))
+        return {self.row} in spans
 
     @cached_property
     def late_sums(self) -> list[Dot]:
@@ -102,7 +112,7 @@ class SpecialisedModel(Model):
             if node in states or (isinstance(node, Dot) and node not in sums)
         )
         held = held + sum(
-            self.elements(side) / 2 * self.knobs.get("overlap", 1) for side in self.operands if side not in self.staged
+            self.elements(side) / 2 * (self.knobs.get("overlap", 1) > 0) for side in self.operands if side not in self.staged
         )
         early = (s.var for inner in self.family.waiting.values() for fold in inner[:-1] for s in fold.states)
         held = held - sum(map(self.elements, early)) / 2 * self.knobs.get("narrow", 0)
@@ -133,9 +143,9 @@ class SpecialisedModel(Model):
         return 1.08 / (1 + 5 / columns) / np.maximum((GROUP_ROWS + columns) / (1.8 * columns), 1)
 
     def hidden_share(self, warps: Array) -> Array:
-        turns, overlap = self.knobs["turns"], self.knobs.get("overlap", 0)
+        turns, overlap = self.knobs["turns"], np.minimum(self.knobs.get("overlap", 0), 1.03)
         together = np.where(self.groups == 2, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
-        return together + 0.04 * self.knobs.get("lazy", 0)
+        return together + 0.04 * self.knobs.get("lazy", 0) + 0.03 * self.knobs.get("offsets", 0)
 
     def start_us(self) -> Array:
         """A block that persists has its next tiles loading while it finishes this one."""

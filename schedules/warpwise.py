@@ -24,6 +24,7 @@ LARGEST_TILE, LARGEST_MATRIX, LONGEST_PRODUCT = 4096, 128, 512
 MOST_UNROLLED = 1024  # elements of one value for each thread; more take the compiler minutes
 SCHEDULERS, PRODUCT_CYCLES = 4, 1.7  # in one processor
 BLOCK_JOIN_US, CLUSTER_JOIN_US = 0.12, 0.4
+REREAD = 8  # times as long in the cache as in memory, at which few loads wait for memory
 
 
 @dataclass(frozen=True, eq=False)
@@ -218,9 +219,11 @@ class WarpwiseModel(Model):
         joining = (
             rounds * (BLOCK_JOIN_US + CLUSTER_JOIN_US * (self.cluster > 1)) + sent * (warps + self.cluster) * 0.001
         )
-        waiting = np.maximum(loads, 1) * cost.MEMORY_LATENCY_US + alone * 1.6
+        cached = device * REREAD < cache * self.blocks / target.processors
+        waiting = (1 + np.maximum(loads - 1, 0) * np.where(cached, 0.4, 1)) * cost.MEMORY_LATENCY_US + alone * 1.6
         # A cluster must lie in one part of the chip, so large ones leave processors unused.
-        places = target.processors * resident * np.where(self.cluster > 2, 1 - 0.012 * self.cluster / resident, 1)
+        usable = np.minimum(1 - 0.012 * self.cluster / resident, 0.94)
+        places = target.processors * resident * np.where(self.cluster > 2, usable, 1)
         waves = np.maximum(groups / places, 1)
         waves = np.where(waves < 3, np.ceil(waves), waves + 0.5)
         device = device * (1 + 0.08 * np.minimum(waves - 1, 1) / waves + 0.01 * (self.knobs["stream"] == 0))

@@ -3,12 +3,14 @@
 A product runs while later statements do, until one needs its result. Two kinds of loop overlap their steps as well. One
 that only accumulates loaded tiles keeps a step in flight. With the knob `overlap`, a sum that nothing else in its loop
 reads is issued one step late, behind the next step's first products, and so runs during that step's arithmetic.
+The assembler waits for it as early as it likes, unless `overlap` is 2.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from nautilus.codegen.cuda.arrange import accumulates, product_of, read_by
+from nautilus.codegen.cuda.exponents import with_offsets
 from nautilus.codegen.cuda.forms import Forms, Slot
 from nautilus.codegen.cuda.instructions import Product
 from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, GROUP_THREADS, Layout, Ring
@@ -116,6 +118,8 @@ class Consumer(RegisterWriter):
                 self._issue([(var, dot, *self._operands(dot))]).releases += releases
             elif var in self.waiting:
                 self.hold_packed(var, statement.value, self.forms.usual(var))
+            elif self.kernel.knobs.get("offsets") and len(self.kernel.span(var)) == 2:
+                self.assign(var, with_offsets(self, statement.value, self.layout.row), is_new)
             else:
                 self.assign(var, statement.value, is_new)
         elif isinstance(statement, Enter):
@@ -328,6 +332,8 @@ class Consumer(RegisterWriter):
     def _postpone(self, statement: Assign, late: _Late) -> None:
         """Once the sum has caught up with the step before, repair it and set this step's operands aside."""
         left, right, onto = statement.value.args
+        if self.kernel.knobs["overlap"] > 1 and self.flights and isinstance(left, Var):
+            self.line(f"pin({self._array(left)}); keep_order(blocks);")
         self._await(statement)
         self._pack(late.pairs, left)
         self._prepare(statement.var, onto)

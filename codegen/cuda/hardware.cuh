@@ -74,6 +74,8 @@ DEVICE void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
 DEVICE void products_begin() { ORDERED("wgmma.fence.sync.aligned;" ::); }
 DEVICE void products_commit() { ORDERED("wgmma.commit_group.sync.aligned;" ::); }
 template <int PENDING> DEVICE void products_wait() { ORDERED("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING)); }
+// The assembler moves no wait across a loop. This one never repeats, since a grid has blocks.
+DEVICE void keep_order(int blocks) { ORDERED("{ .reg .pred p; setp.ge.s32 p, %0, 0; AGAIN: @p bra.uni ON; nanosleep.u32 0; bra.uni AGAIN; ON: }" ::"r"(blocks)); }
 DEVICE void pin(float& x) { ORDERED("" : "+f"(x) :); }
 DEVICE void pin(u32& x) { ORDERED("" : "+r"(x) :); }
 

@@ -14,7 +14,7 @@ from nautilus.tuning.trials import Trial
 NEAR_FLOOR, GAIN = 1.03, 0.98
 RIVAL = 1.15  # the neighbours of a choice this near to the best are worth trying too
 KEENNESS = 7  # a family that is 10% behind gets half as much of Optuna's advice
-MOST_WRONG_IN_A_FAMILY, ADVICE_EVERY, FEWEST_FOR_ADVICE = 3, 3, 6
+MOST_WRONG_IN_A_FAMILY, ADVICE_EVERY, FEWEST_FOR_ADVICE, FAIR_HEARING = 3, 3, 6, 3
 
 
 class Contest:
@@ -80,7 +80,7 @@ class Contest:
         name = None
         if len(self.taken) >= self._effort.seeds and self.best_us:
             advice_first = next(self._turns) % ADVICE_EVERY == 0
-            name = (self._advice() if advice_first else None) or self._neighbour() or self._advice()
+            name = self._outsider() or (self._advice() if advice_first else None) or self._neighbour() or self._advice()
         name = name or self._free(self._seeds) or self._free(self.grid.choices)
         if name is None:
             self.closed = True
@@ -90,6 +90,15 @@ class Contest:
 
     def _free(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name not in self.taken), None)
+
+    def _outsider(self) -> str | None:
+        """One bad member says little of a family that by its estimate would still win."""
+        for members in self.grid.families.values():
+            tried = [name for name in members if name in self.taken]
+            hopeful = len(tried) < FAIR_HEARING and next(iter(members.values())).estimate_us < self.expected_us
+            if hopeful and (name := self._free(self.grid.varied(members, tried))):
+                return name
+        return None
 
     def _neighbour(self) -> str | None:
         ranking = self.ranking

@@ -72,7 +72,11 @@ class Grid:
         # A library call has no knobs, costs no build, and is the time to beat.
         chosen += sorted(leaders, key=lambda name: bool(self.places[name]))[:FAMILY_SEEDS]
         yield from chosen
-        pool = dict.fromkeys([*list(self.choices)[:SEED_POOL], *leaders], FARTHEST_THAT_COUNTS)
+        yield from self.varied([*list(self.choices)[:SEED_POOL], *leaders], chosen)
+
+    def varied(self, names: Iterable[str], chosen: Sequence[str]) -> Iterator[str]:
+        """Of `names`, each time the one that is best estimated and least like those before it and the `chosen`."""
+        pool = dict.fromkeys(names, FARTHEST_THAT_COUNTS)
         while True:
             for seed in chosen:
                 pool.pop(seed, None)

@@ -99,6 +99,7 @@ inline void follow_previous_kernel() {}
 inline void prefetch_map(const TensorMap&) {}
 template <int> void give_registers() {}
 template <int> void take_registers() {}
+inline void keep_order(int) {}
 inline void pin(float&) {}
 inline void pin(u32&) {}
 
