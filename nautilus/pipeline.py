@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from nautilus import codegen, runtime
 from nautilus.errors import NautilusError
-from nautilus.ir.algebra import Definition, Program, Update
+from nautilus.ir.algebra import Call, Definition, Program, Update, View
 from nautilus.ir.link import link
 from nautilus.ir.space import Piece, Setting, Site, Space
 from nautilus.ir.target import Target
@@ -18,6 +18,7 @@ from nautilus.options import Options
 from nautilus.report import Compiled, Report, fallbacks_of
 from nautilus.rewrites import variants
 from nautilus.schedules import targets
+from nautilus.schedules.batches import in_batches
 from nautilus.schedules.crossing import crossed
 from nautilus.schedules.regions import partition, region_key
 from nautilus.schedules.resizing import space_at_any_size
@@ -32,7 +33,7 @@ from nautilus.tuning.records import Records
 from nautilus.tuning.tuner import Control, Tuner
 
 log = logging.getLogger("nautilus.tuning")
-NO_GPU, MOST_REGIONS_BUILT_INLINE = "no GPU", 4
+NO_GPU, MOST_REGIONS_BUILT_INLINE, MOST_AXES_BATCHED = "no GPU", 4, 2
 
 # z3 is not safe on two threads, and two tuners on one GPU would time each other.
 _COMPILING = threading.RLock()
@@ -46,17 +47,19 @@ def search(program: Program, setting: Setting) -> list[Piece]:
         found, notes = variants(terms, region.bucket)
         return explore(region, found, setting, notes)
 
+    def placed(parts: Iterable[Program | View | Call], depth: int) -> Iterator[Piece]:
+        for part in parts:
+            if not isinstance(part, Program):
+                yield part
+                continue
+            key = region_key(part)
+            if key not in spaces:
+                spaces[key] = space_at_any_size(part, setting, searched) if program.bucket.hints else searched(part)
+            batches = in_batches(part, spaces[key]) if depth < MOST_AXES_BATCHED else None
+            yield from placed(batches, depth + 1) if batches else [Site(part, spaces[key])]
+
     spaces: dict[str, Space] = {}
-    pieces: list[Piece] = []
-    for part in crossed(partition(program), program):
-        if not isinstance(part, Program):
-            pieces.append(part)
-            continue
-        key = region_key(part)
-        if key not in spaces:
-            spaces[key] = space_at_any_size(part, setting, searched) if program.bucket.hints else searched(part)
-        pieces.append(Site(part, spaces[key]))
-    return pieces
+    return list(placed(crossed(partition(program), program), 0))
 
 
 def setting_for(options: Options, target: Target) -> Setting:

@@ -17,8 +17,8 @@ from nautilus.rewrites.saturate import EGraph, Limits, saturate
 LIMITS = Limits()
 MAX_DEPTH = 150  # building and comparing terms recurses
 CLEAR_GAIN = 0.9
-# These pass an infinity on. So does a softmax, unless it is only ever negative.
-PASSING = ("add", "sub", "mul", "neg", "abs", "sqrt", "log", "cast", "exp", "exp2", "where")
+# These pass an infinity on, unless it is only in a divisor, or is negative in an exponent.
+PASSING = ("add", "sub", "mul", "div", "neg", "abs", "sqrt", "log", "cast", "exp", "exp2", "where")
 
 
 def variants(terms: Sequence[Expr], bucket: Bucket, limits: Limits = LIMITS) -> tuple[list[Variant], tuple[str, ...]]:
@@ -66,8 +66,7 @@ def _absorbs_infinities(terms: Sequence[Expr], reordered: Sequence[Expr]) -> boo
     while pending:
         if (node := pending.pop()) not in shown:
             shown.add(node)
-            passes_on = is_map(node, *PASSING) or (isinstance(node, Reduce) and node.op == "sum")
-            pending += node.args if passes_on else node.args[:1] if is_map(node, "div") else ()
+            pending += node.args if is_map(node, *PASSING) or (isinstance(node, Reduce) and node.op == "sum") else ()
     return any(
         isinstance(node, Reduce)
         and node.op == "sum"

@@ -15,7 +15,7 @@ from nautilus.schedules.assume import in_padding
 from nautilus.schedules.fusion import fuse, position_of
 from nautilus.schedules.nest import Nest, mapped_store
 from nautilus.schedules.ordered import ordered_axes
-from nautilus.schedules.products import in_fp8, is_contraction, matrix_operands
+from nautilus.schedules.products import in_fp8, is_contraction, matrix_operands, source_of_leading
 
 WIDEST_OPERAND, SHORTEST_FP8 = 256, 512
 
@@ -32,6 +32,7 @@ class Layout:
     looped: frozenset[Size]
     swapped: bool = False
     lagging: bool = False
+    truncating: bool = False  # whether the tensor cores get a float32 whole, and drop its last bits themselves
     fp8: bool = False  # whether operands that are stored in fp8 are multiplied in it
 
     @property
@@ -201,8 +202,12 @@ class _Builder:
         # A sum of fp8 products has 14 bits, which is enough where eager rounds it to 8.
         if self.layout.fp8 and operands == torch.bfloat16 and self._size_of(axis) >= SHORTEST_FP8:
             pair = in_fp8(*pair)
+        products = self.products if pair[0].dtype == torch.float32 else "ieee"
+        first, second = map(source_of_leading, pair)
+        if first and second:
+            products, pair = "leading", (first, second) if self.layout.truncating else pair
         left, right = (_padded(self.tiles(side), axis, 0) for side in pair)
-        return Dot(left, right, const(0, torch.float32), axis, self.products if left.dtype == torch.float32 else "ieee")
+        return Dot(left, right, const(0, torch.float32), axis, products)
 
     def _collapse(self, reducer: str, axis: Axis, tile: Expr) -> Expr:
         return Collapse(reducer, axis, _padded(tile, axis, identity(REDUCERS[reducer].combine, tile.dtype)))

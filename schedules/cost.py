@@ -19,7 +19,7 @@ from nautilus.ir.space import Choice
 from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running, Var
-from nautilus.schedules.family import SPLIT, Family
+from nautilus.schedules.family import SPLIT, WALK, Family
 from nautilus.schedules.products import stored_value
 
 LAUNCH_US, EARLY_LAUNCH_US = 1.5, 1.0  # of a Triton kernel, and of a CUDA one
@@ -33,7 +33,7 @@ Array = Any
 
 
 def matrix_rate(dtype: torch.dtype, products: str, target: Target) -> float:
-    return target.matrix_flops_per_us / (dtype.itemsize / 2 if dtype.itemsize < 4 or products == "tf32" else 8)
+    return target.matrix_flops_per_us / (dtype.itemsize / 2 if dtype.itemsize < 4 or products != "tf32x3" else 8)
 
 
 def softly_larger(a: Array, b: Array) -> Array:
@@ -58,7 +58,7 @@ class Model:
         self.size = family.bucket.typical
         self.tiles = {axis: family.tile(axis, knobs) for axis in self.graph.roles}
         self.steps = {axis: np.ceil(self.size(axis.size) / tile) for axis, tile in self.tiles.items()}
-        self.parts = knobs.get(SPLIT, 1)
+        self.parts, self.walk = knobs.get(SPLIT, 1), knobs.get(WALK, 1)
         self.blocks = _times(self.steps[axis] for axis in self.graph.axes(Role.POINT, Role.TILED)) * self.parts
         self.threads = knobs["warps"] * 32
         self.invalid: Array = False
@@ -98,7 +98,7 @@ class Model:
         run = width * (self.tiles[along] if along else 1)
         moved = real * self.repeats(offset) * width * (np.maximum(SECTOR / run, 1) + SECTOR / 4 / run)
         whole = self.size(tensor.span) * width
-        moved = moved * self._distinct_share(offset, tensor)
+        moved = moved * self._distinct_share(offset, tensor) / (1 if self.family.walked in offset.free else self.walk)
         return np.minimum(moved, whole) if whole <= SMALL_TABLE else moved
 
     def picks_rows(self, offset: Expr) -> bool:
@@ -122,7 +122,9 @@ class Model:
         accumulating = set(self.graph.steps.values())
         flying: Array = 0.0
         for node in self.graph.nodes:
-            if isinstance(node, Dot) and (node not in accumulating or node.args[0].dtype.itemsize == 1):
+            if isinstance(node, Dot) and (
+                node not in accumulating or node.args[0].dtype.itemsize == 1 or self.family.promotes(node)
+            ):
                 held = held + self.elements(node)
             elif isinstance(node, Running | Best):
                 flying = np.maximum(flying, largest(map(self.elements, node.args)) * node.dtype.itemsize / 2)
@@ -139,11 +141,15 @@ class Model:
     def _is_staged(self, node: Expr) -> bool:
         return node in self.operands and isinstance(stored_value(node), Fetch)
 
+    def copies(self, fetch: Expr) -> Array:
+        """The tiles of an operand that shared memory holds."""
+        loops = bool(self.loops(fetch.free)) | ((self.family.walked in fetch.free) & (self.walk > 1))
+        return np.where(loops, self.knobs["stages"], 1)
+
     def shared_bytes(self) -> Array:
         total: Array = 0.0
         for fetch in self.staged:
-            copies = self.knobs["stages"] if self.loops(fetch.free) else 1
-            total = total + self.elements(fetch) * fetch.dtype.itemsize * copies
+            total = total + self.elements(fetch) * fetch.dtype.itemsize * self.copies(fetch)
         for fetch in (fetch for fetch in self.fetches if self.loops(fetch.free) and not self.family.dots):
             total = total + self.elements(fetch) * fetch.dtype.itemsize * (self.knobs["stages"] - 1)
         for side, dot in self.operands.items():
@@ -217,11 +223,11 @@ class Model:
         return self.start_us()
 
     def blocks_each(self) -> Array:
-        return np.ceil(self.blocks / self.target.processors)
+        return np.ceil(self.blocks / self.walk / self.target.processors) * self.walk
 
     def waiting_us(self) -> Array:
         """The time in which one block alone leaves its processor idle."""
-        total = self.start_us()
+        total = self.start_us() / self.walk
         for axis in self.family.nesting:
             loads = [fetch for fetch in self.fetches if axis in fetch.free]
             ahead = (
@@ -274,7 +280,7 @@ class Model:
         # Few warps cannot fill a processor, nor hide one's arithmetic behind another's products.
         arithmetic = arithmetic * np.maximum(6 / warps, 1)
         busy = np.maximum(matrix, arithmetic) + np.minimum(matrix, arithmetic) * (1 - self.hidden_share(warps))
-        busy = softly_larger(busy, cache) + self.between_blocks_us() * (resident == 1) * (each > 1)
+        busy = softly_larger(busy, cache) + self.between_blocks_us() / self.walk * (resident == 1) * (each > 1)
         waves = np.maximum(self.blocks / (target.processors * resident), 1)
         # The last blocks leave memory idle, and threads that hold many registers overlap their loads badly.
         device = device * (

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 
 from nautilus.ir.build import TRUE, const, substitute
-from nautilus.ir.expr import Axis, Const, Expr, is_map, walk
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, is_map, walk
 from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.sizes import Bucket, power_of_two_above
 from nautilus.ir.target import Target
@@ -19,9 +19,11 @@ from nautilus.schedules.masks import EVERYWHERE, Visibility, visibility
 from nautilus.schedules.nest import Nest
 
 SPLIT = "split"  # the knob that counts the parts of a split reduction, and the axis that numbers them
+WALK = "walk"  # the knob that counts the indices of `Family.walked` which one block takes
 MEMBER = "member"  # the axis that numbers the blocks of a team
 SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 16384
 SHORTEST_FP8_TILE = 64
+SPLITS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +88,21 @@ class Family:
         """The tiled axes along which loops grow longer."""
         limits = [seen.visible.last for seen in self.visibility.values() if seen.visible.first is None]
         return {axis for limit in limits if limit for axis in limit.free if self.graph.roles[axis] == Role.TILED}
+
+    @cached_property
+    def walked(self) -> Axis | None:
+        """An axis of points along which an operand of a product stays the same, if a block has no loop of its own."""
+        operands = [side for dot in self.dots for side in dot.args[:2] if isinstance(side, Fetch)]
+        stored = [store.offset.free for store in self.graph.stores if not store.scatter]
+        if self.nesting or len(stored) < len(self.graph.stores):
+            return None
+        points = (axis for axis in self.graph.axes(Role.POINT) if all(axis in free for free in stored))
+        fitting = (axis for axis in points if any(axis not in side.free for side in operands))
+        return max(fitting, key=lambda axis: self.bucket.typical(axis.size), default=None)
+
+    def promotes(self, step: Expr) -> bool:
+        """Whether each tile's product is added in float32, since the tensor cores' own sums are too coarse for it."""
+        return isinstance(step, Dot) and step.products == "leading"
 
     @cached_property
     def peelable(self) -> list[Fold]:
@@ -190,6 +207,9 @@ class Family:
         found["stages"] = (
             [2, 3, 4, 6] if in_loops else [1, 2, 3] if any(map(self.graph.riders, self.graph.live_folds)) else [1]
         )
+        if self.walked:
+            found[WALK] = [n for n in (1, 4, 16, 64) if n <= max(self.bucket.typical(self.walked.size), 1)]
+            found["stages"] = [2, 3, 4]
         if self.dots and target.has_tma:
             found["tma"] = [0, 1]
         if target.launches_early and self.backend == "triton":
@@ -199,7 +219,7 @@ class Family:
         found |= self.mask_knobs(found)
         if self.split:
             most = self.bucket.typical(self.split.axis.size) // SMALLEST_MATRIX
-            found[SPLIT] = [n for n in (2, 3, 4, 8, 16, 32, 64, 128, 256, 1024) if n <= max(most, 2)]
+            found[SPLIT] = [n for n in sorted({*SPLITS, target.processors, 2 * target.processors}) if n <= max(most, 2)]
         return found
 
     def mask_knobs(self, tiles: Mapping[str, list[int]]) -> dict[str, list[int]]:
@@ -248,13 +268,11 @@ class CudaFamily(Family):
         """Why the CUDA generator cannot serve this graph, if that shows before it has numbers."""
         if target.capability != (9, 0):
             return f"it serves sm_90a, not {target.name}"
-        if any(isinstance(node, Best) for node in self.graph.nodes):
-            return "it does not sort"
-        types = {node.dtype for node in self.graph.nodes if node.dtype.is_floating_point}
+        read = {arg for node in self.graph.nodes if not isinstance(node, Dot) for arg in node.args}
+        read.update(store.value for store in self.graph.stores)
+        types = {node.dtype for node in read if node.dtype.is_floating_point}
         if others := types - {torch.float32, torch.bfloat16, torch.float16}:
             return f"it does not handle {min(map(str, others))}"
-        if any(dot.args[0].dtype.itemsize != 2 for dot in self.dots):
-            return "it serves only bfloat16 and float16 matrix products"
         if any(self.graph.roles[self.row] != Role.TILED or self.row not in dot.args[0].free for dot in self.dots):
             return "the products do not all have the same rows"
         return None

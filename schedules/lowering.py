@@ -14,7 +14,7 @@ from nautilus.ir.sizes import Bucket, ceil_div, exact_quotient
 from nautilus.ir.tile import BLOCK, Across, Assign, Collapse, Enter, Inside, Kernel, Loop, Store, Var, When
 from nautilus.schedules.blocks import accumulated
 from nautilus.schedules.emitter import Emitter, contracted, tidied
-from nautilus.schedules.family import MEMBER, SPLIT, Family
+from nautilus.schedules.family import MEMBER, SPLIT, WALK, Family
 from nautilus.schedules.grid import block_starts
 
 GENERATOR_KNOBS = (
@@ -74,8 +74,12 @@ class _Lowering:
         return self.out.value(self.contract(expr))
 
     def kernel(self, name: str, notes: tuple[str, ...]) -> Kernel:
-        blocks, starts = block_starts(self.family, self.graph, self.tiles, self.knobs)
+        walked = self.family.walked if self.knobs.get(WALK, 1) > 1 else None
+        runs = {walked: self.knobs[WALK]} if walked else {}
+        blocks, starts = block_starts(self.family, self.graph, self.tiles | runs, self.knobs)
         for axis, start in starts.items():
+            if axis is walked:
+                continue
             self.starts[axis] = self.out.name(start, f"{axis.name}_start") if self.tiles[axis] > 1 else axis
             self.out.emit(Enter(axis, self.starts[axis] if self.tiles[axis] > 1 else start))
         for axis in self.graph.axes(Role.WHOLE):
@@ -83,11 +87,15 @@ class _Lowering:
                 Enter(axis, self.member * self.tiles[axis] if self.member and axis in self.spread else const(0))
             )
         stores = [s for s in self.graph.stores if not any(s in self.graph.riders(f) for f in self.graph.live_folds)]
-        for axis in self.graph.axes(Role.SWEEP):
+        sweeps = {axis: self._own_share(axis, const(0), const(axis.size)) for axis in self.graph.axes(Role.SWEEP)}
+        for axis, run in runs.items():
+            first = self.out.name(starts[axis], f"{axis.name}_first")
+            sweeps[axis] = first, apply("min", first + run, const(axis.size))
+        for axis, (start, stop) in sweeps.items():
             with self.out.nested() as body:
                 self.out.changes_here(axis)
                 self._store([store for store in stores if axis in store.offset.free])
-            self.out.emit(Loop(axis, *self._own_share(axis, const(0), const(axis.size)), tuple(body)))
+            self.out.emit(Loop(axis, start, stop, tuple(body)))
             stores = [store for store in stores if axis not in store.offset.free]
         self._store(stores)
         knobs = {knob: self.knobs[knob] for knob in GENERATOR_KNOBS if knob in self.knobs}
@@ -169,6 +177,8 @@ class _Lowering:
         for state, var in held.items():
             step = self.graph.steps[state.var]
             update = accumulated(state.reducer, state.carried, step.args[0] if fold.axis in var.axes else step)
+            if self.family.promotes(step):  # Triton would put a plain addition into the product
+                update = apply("fma", step, 1, state.carried)
             if state.slack and self.knobs.get("lazy"):
                 passed = step > state.old + state.slack if state.reducer == "max" else step < state.old - state.slack
                 update = where(passed, step, state.old)

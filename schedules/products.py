@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from nautilus.ir.build import cast, const, factors, joined
-from nautilus.ir.expr import Axis, Expr, Fetch, Load, Reduce, is_map
+from nautilus.ir.build import apply, cast, const, factors, joined
+from nautilus.ir.expr import Axis, Expr, Fetch, Load, Reduce, is_map, walk
 from nautilus.ir.ops import holds_exactly
+from nautilus.ir.tile import LEADING_BITS
 
 
 def sides(body: Expr, axis: Axis) -> list[frozenset[Axis]]:
@@ -34,6 +35,17 @@ def in_fp8(left: Expr, right: Expr) -> tuple[Expr, Expr]:
     first, second = map(stored_value, (left, right))
     alike = first.dtype == second.dtype and first.dtype.is_floating_point and first.dtype.itemsize == 1
     return (first, second) if alike else (left, right)
+
+
+def leading(value: Expr) -> Expr:
+    """The part of a float32 that the tensor cores read."""
+    return apply("bitcast", apply("bitcast", value, dtype=torch.int32) & LEADING_BITS, dtype=torch.float32)
+
+
+def source_of_leading(operand: Expr) -> Expr | None:
+    """The value of which an operand is the leading part."""
+    nodes = walk(operand) if is_map(operand, "bitcast") else ()
+    return next((node for node in nodes if node.dtype == torch.float32 and leading(node) is operand), None)
 
 
 def matrix_operands(

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Program
 from nautilus.ir.expr import Tensor
 from nautilus.ir.space import Plan, Setting, Space, Variant
 from nautilus.schedules.cuts import Cut, Cuts
+from nautilus.schedules.library import LIBRARY
+from nautilus.schedules.precision import in_parts
 from nautilus.schedules.regions import region_key
 from nautilus.schedules.stage import SLACK, StageSearch
 from nautilus.schedules.twins import are_parted
 
-MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT = 10, 60, 4
+MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT, MOST_PLANS_IN_PARTS = 10, 60, 4, 2
 PLAN_SLACK, HANDICAP = 1.3, 2.0
 BULKY = 8  # times the results' elements: storing more than that has to be clearly faster
 
@@ -27,12 +30,13 @@ class _Search:
         self.plans: dict[Plan, float] = {}  # each with the time by which it is ranked
         self.pruned: list[str] = []
 
+    def stage(self, program: Program) -> StageSearch:
+        if program.steps not in self.stages:
+            self.stages[program.steps] = StageSearch(program, self.setting, math.inf if self.exhaustive else SLACK)
+        return self.stages[program.steps]
+
     def offer(self, variant: Variant, chosen: frozenset[Cut]) -> None:
-        stages = []
-        for program in self.cuts[variant].stages(chosen):
-            if program.steps not in self.stages:
-                self.stages[program.steps] = StageSearch(program, self.setting, math.inf if self.exhaustive else SLACK)
-            stages.append(self.stages[program.steps])
+        stages = list(map(self.stage, self.cuts[variant].stages(chosen)))
         if tuple(stages) not in self.seen:
             self.seen.add(tuple(stages))
             self.frontier.append((sum(stage.floor_us for stage in stages), variant, chosen, tuple(stages)))
@@ -61,6 +65,18 @@ class _Search:
                     if cut not in chosen and (self.exhaustive or len(self.seen) < MOST_PLANS_BOUNDED):
                         self.offer(variant, chosen | {cut})
             best = min(best, estimate)
+        if self.setting.products == "ieee":
+            for plan in sorted(self.plans, key=self.plans.__getitem__)[:MOST_PLANS_IN_PARTS]:
+                self.consider_parts(plan)
+
+    def consider_parts(self, plan: Plan) -> None:
+        """The same plan with its long float32 products in parts, which store no more than those read and write."""
+        programs = [part for stage in plan.stages for part in in_parts(stage.program) or [stage.program]]
+        if len(programs) > len(plan.stages):
+            with suppress(Unsupported):
+                stages = tuple(self.stage(program).stage for program in programs)
+                parted = Plan(f"{plan.name}, in parts", stages, plan.rewrites)
+                self.plans[parted] = self.plans[plan] * parted.estimate_us / plan.estimate_us
 
     def consider(self, name: str, variant: Variant, stages: tuple[StageSearch, ...]) -> float:
         if are_parted(variant.terms, [stage.program for stage in stages]):
@@ -101,7 +117,8 @@ def _only_adds_to(plan: Plan, best: Plan) -> bool:
     first = best.stages[0].choices[0]
     alike = (stage.choices[0] for stage in plan.stages if stage.choices[0].family == first.family)
     same = any(math.isclose(choice.estimate_us, best.estimate_us, rel_tol=0.01) for choice in alike)
-    return len(plan.stages) > len(best.stages) == 1 and same and plan.estimate_us < 1.05 * best.estimate_us
+    longer = len(plan.stages) > len(best.stages) == 1 and plan.estimate_us < 1.05 * best.estimate_us
+    return longer and same and not any(choice.family == LIBRARY for stage in plan.stages for choice in stage.choices)
 
 
 def explore(

@@ -9,12 +9,14 @@ import numpy as np
 
 from nautilus.ir.expr import Axis, Expr, Fetch, Tensor, is_map, walk
 from nautilus.ir.graph import Role
+from nautilus.ir.sizes import power_of_two_above
+from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.target import Target
-from nautilus.ir.tile import Collapse, Dot
+from nautilus.ir.tile import Best, Collapse, Dot, Running
 from nautilus.schedules.cost import EARLY_LAUNCH_US, Array, Model
 from nautilus.schedules.family import LARGEST_MATRIX, CudaFamily
 
-GROUP_ROWS = 64
+GROUP_ROWS, LONGEST_PROMOTED = 64, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +34,12 @@ class Specialised(CudaFamily):
             return general
         if not self.dots:
             return "warpgroups serve kernels around matrix products"
-        if self.graph.scans:
-            return "warpgroups do not scan"
+        if any(isinstance(node, Running | Best) for node in self.graph.nodes):
+            return "warpgroups do not scan or sort"
+        for dot in (dot for dot in self.dots if dot.args[0].dtype.itemsize != 2):
+            along = all(isinstance(side, Fetch) and contiguous_axis(side.offset) is dot.axis for side in dot.args[:2])
+            if not along or dot.products == "tf32x3" or dot not in self.graph.steps.values():
+                return "it multiplies fp8 and TF32 only in a loop, from stored operands that lie along the sum"
         staged = {side for dot in self.dots for side in dot.args[:2] if isinstance(side, Fetch)}
         if any(dot.args[1] not in staged for dot in self.dots):
             return "the right operand of a product is computed"
@@ -52,7 +58,8 @@ class Specialised(CudaFamily):
         found = {name: sizes for name, sizes in super().knobs(target).items() if name not in ("tma", "skip", "peel")}
         for axis in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP):
             name = self.knob_of(axis)
-            found[name] = [size for size in found[name] if size <= LARGEST_MATRIX]
+            promoted = any(dot.axis is axis and self.promotes(dot) for dot in self.dots)
+            found[name] = [size for size in found[name] if size <= (LONGEST_PROMOTED if promoted else LARGEST_MATRIX)]
         found[self.row.name] = [
             size for size in (64, 128, 256) if size <= max(self.covering_tile(self.row), GROUP_ROWS)
         ]
@@ -76,12 +83,17 @@ class Specialised(CudaFamily):
             found["offsets"] = [1, 0]
         return found
 
+    def promotes(self, step: Expr) -> bool:
+        return super().promotes(step) or (isinstance(step, Dot) and step.args[0].dtype.itemsize == 1)
+
     @cached_property
     def rounds_powers(self) -> bool:
         """Whether powers of a scaled distance from a row's value are rounded to 16 bits, as the operands of sums."""
         powers = (node for dot in self.late_sums for node in walk(dot.args[0]) if is_map(node, "exp2"))
         distances = (arg for node in powers if is_map(node.args[0], "mul") for arg in node.args[0].args)
-        spans = ({a for a in d.args[1].free if self.graph.roles[a] != Role.POINT} for d in distances if is_map(d, "sub"))
+        spans = (
+            {a for a in d.args[1].free if self.graph.roles[a] != Role.POINT} for d in distances if is_map(d, "sub")
+        )
         return {self.row} in spans
 
     @cached_property
@@ -100,6 +112,7 @@ class SpecialisedModel(Model):
         self.staged = {side for side in self.operands if isinstance(side, Fetch)}
         pairs_up = (self.steps[family.row] % 2 == 0) & (knobs["run"] < 2) & (self.groups == 2)
         self.invalid = self.invalid | ((knobs["run"] > 1) & (knobs.get("longest_first", 0) == 1))
+        self.invalid = self.invalid | ((self.walk > 1) & (self.cluster > 1))
         self.invalid = self.invalid | (self.tiles[family.row] < GROUP_ROWS * self.groups)
         self.invalid = self.invalid | ((self.cluster > 1) & ~pairs_up) | ((knobs["turns"] == 1) & (self.groups == 1))
 
@@ -109,10 +122,12 @@ class SpecialisedModel(Model):
         held = sum(
             self.elements(node)
             for node in self.graph.nodes
-            if node in states or (isinstance(node, Dot) and node not in sums)
+            if node in states or (isinstance(node, Dot) and (node not in sums or self.family.promotes(node)))
         )
         held = held + sum(
-            self.elements(side) / 2 * (self.knobs.get("overlap", 1) > 0) for side in self.operands if side not in self.staged
+            self.elements(side) / 2 * (self.knobs.get("overlap", 1) > 0)
+            for side in self.operands
+            if side not in self.staged
         )
         early = (s.var for inner in self.family.waiting.values() for fold in inner[:-1] for s in fold.states)
         held = held - sum(map(self.elements, early)) / 2 * self.knobs.get("narrow", 0)
@@ -124,9 +139,13 @@ class SpecialisedModel(Model):
         by_loop: dict[frozenset[Axis], Array] = {}
         for fetch in self.staged:
             row, loops = self.specialised.row, self.loops(fetch.free)
-            real = np.minimum(max(self.size(row.size), 8) / self.tiles[row], 1) if row in fetch.free else 1
-            by_loop[loops] = by_loop.get(loops, 0) + self.elements(fetch) * real * 2 * (
-                self.knobs["stages"] if loops else 1
+            real = (
+                np.minimum(max(power_of_two_above(self.size(row.size)), 8) / self.tiles[row], 1)
+                if row in fetch.free
+                else 1
+            )
+            by_loop[loops] = by_loop.get(loops, 0) + self.elements(fetch) * real * fetch.dtype.itemsize * self.copies(
+                fetch
             )
         total = total + sum(by_loop.values())
         for *early, last in self.family.waiting.values():  # inner loops with equal tiles use the same slots
@@ -144,6 +163,7 @@ class SpecialisedModel(Model):
 
     def hidden_share(self, warps: Array) -> Array:
         turns, overlap = self.knobs["turns"], np.minimum(self.knobs.get("overlap", 0), 1.03)
+        overlap = np.maximum(overlap, (self.walk > 1) * (self.groups == 2))
         together = np.where(self.groups == 2, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
         return together + 0.04 * self.knobs.get("lazy", 0) + 0.03 * self.knobs.get("offsets", 0)
 
@@ -155,7 +175,7 @@ class SpecialisedModel(Model):
         return np.where(self.knobs["run"] > 0, 0.4, 1.8) + 0.5 * (self.cluster > 1)
 
     def blocks_each(self) -> Array:
-        run = np.maximum(self.knobs["run"], 1)
+        run = np.maximum(self.knobs["run"], 1) * self.walk
         each = np.ceil(self.blocks / run / self.target.processors) * run
         if not self.family.uneven:
             return each

@@ -139,8 +139,10 @@ class NestSearch:
             yield replace(family, graph=graph(replace(layout, swapped=True)))
         if self.setting.backend != "triton":
             parts = self.nest, family.graph, self.bucket
-            if Specialised(*parts).obstacle(target) is None:
-                yield Specialised(self.nest, graph(replace(layout, lagging=True)), self.bucket)
+            raw = replace(layout, truncating=True)
+            whole = graph(raw) if any(dot.products == "leading" for dot in family.dots) else family.graph
+            if Specialised(self.nest, whole, self.bucket).obstacle(target) is None:
+                yield Specialised(self.nest, graph(replace(raw, lagging=True)), self.bucket)
             alone, teamed = Warpwise(*parts), Warpwise(*parts, teamed=True)
             yield from (own for own in (alone, teamed) if own.obstacle(target) is None)
             self.obstacle = self.obstacle or alone.obstacle(target)

@@ -14,7 +14,7 @@ from nautilus.ir.ops import OPERATORS
 from nautilus.ir.sizes import power_of_two_above
 from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.target import Target
-from nautilus.ir.tile import Collapse, Dot, Running
+from nautilus.ir.tile import Best, Collapse, Dot, Running
 from nautilus.schedules import cost
 from nautilus.schedules.cost import Array, Model
 from nautilus.schedules.family import CudaFamily
@@ -22,6 +22,7 @@ from nautilus.schedules.family import CudaFamily
 WARP, VECTOR_BYTES, SHORTEST_SHARED = 32, 16, 256
 LARGEST_TILE, LARGEST_MATRIX, LONGEST_PRODUCT = 4096, 128, 512
 MOST_UNROLLED = 1024  # elements of one value for each thread; more take the compiler minutes
+MOST_SORTED = 1024  # keys in a tile; the network is unrolled
 SCHEDULERS, PRODUCT_CYCLES = 4, 1.7  # in one processor
 BLOCK_JOIN_US, CLUSTER_JOIN_US = 0.12, 0.4
 REREAD = 8  # times as long in the cache as in memory, at which few loads wait for memory
@@ -59,11 +60,19 @@ class Warpwise(CudaFamily):
     def obstacle(self, target: Target) -> str | None:
         if any(isinstance(node, Collapse) and node.dtype.itemsize < 4 for node in self.graph.nodes):
             return "it reduces only in 32 bits or more"
+        if any(dot.args[0].dtype.itemsize != 2 for dot in self.dots):
+            return "it serves only bfloat16 and float16 matrix products"
+        if self.sorts and (self.dots or self.teamed or self.graph.axes(Role.TILED, Role.SWEEP)):
+            return "it sorts only one row for each warp, beside no product"
         if self.teamed and not self.shared_axes:
             return "it has no axis to share"
         if not self.teamed and not self.graph.axes(Role.TILED, Role.WHOLE, Role.LOOP):
             return "it has only scalars"
         return super().obstacle(target)
+
+    @cached_property
+    def sorts(self) -> list[Best]:
+        return [node for node in self.graph.nodes if isinstance(node, Best)]
 
     def team(self, knobs: Mapping[str, Any]) -> Any:
         return knobs["warps"] * knobs["cluster"] if self.teamed else 1
@@ -93,7 +102,9 @@ class Warpwise(CudaFamily):
         if self.dots:
             only_summed = all(axis not in dot.free for dot in self.dots)
             least, most = self.smallest_matrix(axis), LONGEST_PRODUCT if only_summed else LARGEST_MATRIX
-        most = min(most, max(self.covering_tile(axis), least))
+        if any(node.axis is axis for node in self.sorts):
+            least = max(WARP, self.ranks_of(axis))
+        most = max(min(most, self.covering_tile(axis)), least)
         return [1 << n for n in range(most.bit_length()) if 1 << n >= least]
 
 
@@ -110,11 +121,16 @@ class WarpwiseModel(Model):
             # A team may have idle members, but not so many that half as large a team would do as well.
             self.invalid = self.invalid | (longest & (each * self.team >= 2 * self.steps[axis]))
             self.steps[axis] = each
+        for node in family.sorts:
+            keys, most = self.tiles[node.axis], np.clip(self.tiles[node.rank], MOST_SORTED // 4, MOST_SORTED)
+            self.invalid = self.invalid | (keys < WARP) | (keys > most)
         self.lanes = self._lanes()
 
     def _lanes(self) -> dict[Axis, Array]:
         """About how many lanes the generator gives to each axis of a tile that no product spans."""
         axes = [axis for axis, role in self.graph.roles.items() if role != Role.POINT]
+        if self.warpwise.sorts:
+            return {axis: np.minimum(self.tiles[axis], WARP) for axis in axes}
         if self.family.dots:
             return {
                 axis: 8 if axis is not self.warpwise.row and any(axis in d.free for d in self.family.dots) else 4
@@ -155,6 +171,7 @@ class WarpwiseModel(Model):
         reduced = [node.args[0] for node in self.graph.nodes if isinstance(node, Collapse) and node.op != "sum"]
         flying = cost.largest(self.own(node) for node in reduced if node.args and not self.family.dots)
         held = held + sum(self.own(scan) * len(scan.terms) for scan in self.graph.scans)
+        held = held + sum(self.own(node) * node.dtype.itemsize * 0.6 for node in self.warpwise.sorts)
         return held + kept + cost.largest(loaded.values()) + flying * 0.6 + 26
 
     def instructions(self) -> Array:
@@ -171,6 +188,12 @@ class WarpwiseModel(Model):
                 )
             elif isinstance(node, Running):
                 total = total + count * len(node.terms) * (2 + np.log2(self.tiles[node.axis]))
+            elif isinstance(node, Best):
+                bits, keys = np.log2(np.maximum(self.tiles[node.rank], WARP)), self.own(node.args[0])
+                # Of a long row, most tiles hold nothing that is good enough.
+                share = np.minimum(4 * 2**bits * self.tiles[node.rank] / self.size(node.axis.size), 1)
+                each = share * (bits + 1) * (bits + 2) / 2 * node.dtype.itemsize * 0.7 + 10
+                total = total + keys * self.repeats(node.args[0]) * each
             elif isinstance(node, Map) and node.dtype not in (torch.int64, torch.bool):
                 total = total + count * (0.4 if node in packed else 0.8)
                 special = special + count * OPERATORS[node.op].special
@@ -219,7 +242,7 @@ class WarpwiseModel(Model):
         joining = (
             rounds * (BLOCK_JOIN_US + CLUSTER_JOIN_US * (self.cluster > 1)) + sent * (warps + self.cluster) * 0.001
         )
-        cached = device * REREAD < cache * self.blocks / target.processors
+        cached = (device * REREAD < cache * self.blocks / target.processors) & (not self.family.dots)
         waiting = (1 + np.maximum(loads - 1, 0) * np.where(cached, 0.4, 1)) * cost.MEMORY_LATENCY_US + alone * 1.6
         # A cluster must lie in one part of the chip, so large ones leave processors unused.
         usable = np.minimum(1 - 0.012 * self.cluster / resident, 0.94)

@@ -219,7 +219,7 @@ class Consumer(RegisterWriter):
             product = Product(columns, dot.args[0].dtype, staged is None, left_across, right_across)
             self.products[product] = None
             add = "k > 0" if is_const(dot.args[2], 0) else "1"
-            steps = f"EACH(k, {self.kernel.tiles[dot.axis] // DEPTH}) EACH(m, {blocks})"
+            steps = f"EACH(k, {self.kernel.tiles[dot.axis] // product.depth}) EACH(m, {blocks})"
             lines.append(f"{steps} {product.name}({sums}[2 * m], {sums}[2 * m + 1], {a}, {b}, {add});")
             flight.arrays += [sums] if staged else [sums, left]
         fresh = {self._array(result) for result, dot, *_ in products if is_const(dot.args[2], 0)}

@@ -8,7 +8,7 @@ LARGEST_OFFSET = 256.0  # its rounding moves a row's powers alike, by less than 
 
 
 def with_offsets(out: RegisterWriter, value: Expr, row: Axis) -> Expr:
-    """`value` with each c·(x − m) in an exponent as c·x + o, for the offset o = −c·m of each row, which is written here.
+    """`value` with each c·(x − m) in an exponent as c·x + o, after writing each row's offset o = −c·m.
 
     A warp that has a larger offset subtracts m first, and its offsets are 0.
     """

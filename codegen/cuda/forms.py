@@ -14,7 +14,7 @@ from nautilus.codegen.cuda.arrange import Lanes
 from nautilus.codegen.survey import Survey
 from nautilus.errors import Unsupported
 from nautilus.ir.expr import Axis, Expr
-from nautilus.ir.tile import Assign, Collapse, Dot, Statement, Store, Var, expressions, statements
+from nautilus.ir.tile import Assign, Best, Collapse, Dot, Statement, Store, Var, expressions, statements
 
 Form: TypeAlias = tuple[tuple[Axis, bool], ...]  # each tiled axis, and whether it lies on lines
 
@@ -90,8 +90,8 @@ class Forms:
         self.kernel, self._elsewhere, self._swapped = survey.kernel, elsewhere, swapped
         self._sides = {dot: survey.sides(dot) for dot in survey.dots}
         rows = {row for row, _ in self._sides.values()}
-        if len(rows) > 1 or any(dot.args[0].dtype.itemsize != 2 for dot in survey.dots):
-            raise Unsupported("it needs bfloat16 or float16 products that all have the same rows")
+        if len(rows) > 1:
+            raise Unsupported("the products do not all have the same rows")
         self.row = next(iter(rows), None)
         self._lines = {frozenset({dot.axis, column}): column for dot, (_, column) in reversed(self._sides.items())}
         self._lines |= {frozenset(pair): pair[swapped] for pair in self._sides.values()}
@@ -137,6 +137,9 @@ class Forms:
                 raise Unsupported("the result of a product would have to be transposed")
             for operand, own in zip(expr.args, (*self.operands(expr), form), strict=True):
                 self._need(operand, own)
+        elif isinstance(expr, Best):
+            self._need(expr.args[0], self.usual(expr.args[0]))
+            self._need(expr.args[1], form)
         else:
             inner = self.usual(reduced_tile(expr), form) if isinstance(expr, Collapse | Lanes) else form
             for arg in expr.args:

@@ -51,23 +51,23 @@ def _enter_context(device: int) -> None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _encoded_map(device: int, address: int, *layout: tuple[int, ...]) -> Any:
-    """The fastest dimension comes first, and there are always five."""
+def _encoded_map(device: int, address: int, width: int, *layout: tuple[int, ...]) -> Any:
+    """The fastest dimension comes first, and there are always five. An element is `width` bytes."""
     shape, strides, box = (
-        [*reversed(part), *[fill] * (5 - len(part))] for part, fill in zip(layout, (1, 8, 1), strict=True)
+        [*reversed(part), *[fill] * (5 - len(part))] for part, fill in zip(layout, (1, 16, 1), strict=True)
     )
     _enter_context(device)
     return _result(
         driver.cuTensorMapEncodeTiled(
-            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            getattr(driver.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * width}"),
             5,
             address,
             [driver.cuuint64_t(size) for size in shape],
-            [driver.cuuint64_t(2 * stride) for stride in strides[1:]],
+            [driver.cuuint64_t(width * stride) for stride in strides[1:]],
             [driver.cuuint32_t(size) for size in box],
             [driver.cuuint32_t(1)] * 5,
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{2 * box[0]}B"),
+            getattr(driver.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{width * box[0]}B"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
@@ -77,7 +77,8 @@ def _encoded_map(device: int, address: int, *layout: tuple[int, ...]) -> Any:
 def _tensor_map(tensor: torch.Tensor, shape: list[int], strides: list[int], box: list[int]) -> Any:
     if 0 in shape:
         return None  # there is nothing to launch
-    return _encoded_map(tensor.device.index, tensor.data_ptr(), tuple(shape), tuple(strides), tuple(box))
+    layout = tuple(shape), tuple(strides), tuple(box)
+    return _encoded_map(tensor.device.index, tensor.data_ptr(), tensor.element_size(), *layout)
 
 
 class _CudaKernel:

@@ -34,12 +34,20 @@ class Staged:
     width: int
 
     @property
+    def element_bytes(self) -> int:
+        return self.transfer.descriptor.tensor.dtype.itemsize
+
+    @property
     def span_bytes(self) -> int:
-        return min(2 * self.width, WIDEST_SPAN)
+        return min(self.element_bytes * self.width, WIDEST_SPAN)
+
+    @property
+    def span_width(self) -> int:
+        return self.span_bytes // self.element_bytes
 
     @property
     def spans(self) -> int:
-        return 2 * self.width // self.span_bytes
+        return self.width // self.span_width
 
     @property
     def span_stride(self) -> int:
@@ -52,7 +60,7 @@ class Staged:
     def descriptor(self, parts: int = 1) -> Descriptor:
         """The copy engine moves one span at a time, and of it one of `parts` shares of the lines."""
         whole = self.transfer.descriptor
-        return replace(whole, box=(*whole.box[:-2], self.lines // parts, self.span_bytes // 2))
+        return replace(whole, box=(*whole.box[:-2], self.lines // parts, self.span_width))
 
 
 @dataclass

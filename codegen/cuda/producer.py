@@ -56,7 +56,7 @@ class Producer(Writer):
         staged, shared = ring.staged, ring.blocks > 1
         line = f"blockIdx.x % {ring.blocks} * {staged.lines // ring.blocks}" if shared else "0"
         to = f"{tile} + s * {staged.span_stride}" + (f" + {line} * {staged.span_bytes}" if shared else "")
-        at = coordinates(self, staged, f"s * {staged.span_bytes // 2}", line)
+        at = coordinates(self, staged, f"s * {staged.span_width}", line)
         source = self.words.parameter(staged.descriptor(ring.blocks))
         copy = f"{'copy_in_to_pair' if shared else 'copy_in'}({to}, bar, {source}, {at});"
         self.line(f"const u32 {tile} = {ring.name}.fill({staged.bytes}, bar);", f"EACH(s, {staged.spans}) {copy}")

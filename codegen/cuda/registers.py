@@ -8,12 +8,13 @@ from nautilus.codegen.cuda.loads import LANES, LoadWriter
 from nautilus.codegen.cuda.runs import WORD
 from nautilus.codegen.cuda.scalars import NARROW, stored_as
 from nautilus.codegen.cuda.scans import scan
+from nautilus.codegen.cuda.sorting import best
 from nautilus.errors import Unsupported
 from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Expr, Fetch, is_const, is_map
 from nautilus.ir.ops import identity
 from nautilus.ir.printer import short_type
-from nautilus.ir.tile import Check, Collapse, Running, Store, Var
+from nautilus.ir.tile import Best, Check, Collapse, Running, Store, Var
 
 _CHAINS = 2  # a row is reduced in this many independent chains, to hide the latency of each step
 
@@ -37,6 +38,8 @@ class RegisterWriter(LoadWriter):
                 self._reduce(var, value, form, is_new)
             elif isinstance(value, Running):
                 scan(self, var, value, form)
+            elif isinstance(value, Best):
+                best(self, var, value, form, is_new)
             elif is_new and not form:
                 self.line(f"{self.held_as(var)} {self.name(var)} = {self.text(value)};")
             else:

@@ -37,7 +37,8 @@ _REAL_FUNCTIONS = {
 _LOGIC = {"and": "&", "or": "|", "xor": "!=", "eq": "==", "ne": "!="}
 _EXACT_IN_FLOAT = 2**23
 _OWN_NAMES = (
-    "m n k s x at to bar base blocks block turn group warp lane chain pairs stores staging changes behind words far"
+    "m n k s x at to bar base blocks block turn group warp lane chain pairs stores staging changes behind words far "
+    "kept batch worst"
 )
 
 
@@ -196,6 +197,8 @@ class Writer:
         if node.op == "cast":
             return self._cast(node, place)
         args = [self.text(arg, place) for arg in node.args]
+        if node.op == "bitcast":
+            return self._bitcast(args[0], source, node.dtype)
         if node.op == "where":
             return f"select<{self.held_as(node)}>({', '.join(args)})"
         if source == torch.bool:
@@ -203,6 +206,14 @@ class Writer:
                 return f"!{args[0]}" if node.op == "not" else f"({args[0]} {_LOGIC[node.op]} {args[1]})"
             raise Unsupported(f"it does not handle {node.op} on {source}")
         return self._real(node, args) if source.is_floating_point else self._integer(node, args)
+
+    def _bitcast(self, text: str, source: torch.dtype, target: torch.dtype) -> str:
+        if source.is_floating_point:
+            stored_as(source)
+            text = f"pack_{short_type(source)}({text}, 0.f)" if source in NARROW else f"word_of({text})"
+        if target == torch.float32:
+            return f"__uint_as_float({text})"
+        return self.widened(f"{stored_as(target)}({text})", target)
 
     def _real(self, node: Map, args: list[str]) -> str:
         stored_as(node.args[0].dtype)
@@ -227,6 +238,8 @@ class Writer:
             text = f"{kind}({unsigned}({args[0]}) {OPERATORS[node.op].infix} {unsigned}({args[1]}))"  # these may wrap
         elif node.op in ("add", "sub", "mul", "and", "or", "xor", "eq", "ne", "lt", "le") or shifts:
             text = f"({args[0]} {OPERATORS[node.op].infix} {args[1]})"
+        elif node.op == "not":
+            text = f"(~{args[0]})"
         elif node.op in ("max", "min"):
             text = f"{node.op}imum<{kind}>({args[0]}, {args[1]})"
         elif node.op in ("neg", "abs") and not wraps:

@@ -60,6 +60,8 @@ class _Warp(RegisterWriter):
 
     def _product(self, var: Var, dot: Dot, is_new: bool) -> None:
         (row, column), (left, right, onto), tiles = self.survey.sides(dot), dot.args, self.kernel.tiles
+        if left.dtype.itemsize != 2:
+            raise Unsupported("it needs bfloat16 or float16 products")
         if min(tiles[dot.axis], tiles[column]) < DEPTH:
             raise Unsupported("an operand is too small for the tensor cores")
         if onto is not var:

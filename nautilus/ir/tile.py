@@ -17,7 +17,9 @@ from nautilus.ir.algebra import Call, Input, Output, View
 from nautilus.ir.expr import Axis, Expr, Map, Tensor, in_order
 from nautilus.ir.sizes import Bucket, Size
 
-FloatProducts: TypeAlias = Literal["ieee", "tf32", "tf32x3"]
+# "tf32" may lose all but the 11 leading bits of an operand. "leading" is the exact product of just those bits.
+FloatProducts: TypeAlias = Literal["ieee", "tf32", "tf32x3", "leading"]
+LEADING_BITS = -(1 << 13)  # of a float32
 
 
 class Var(Expr):

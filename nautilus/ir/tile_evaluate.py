@@ -13,6 +13,7 @@ from nautilus.ir.ops import REDUCERS
 from nautilus.ir.series import SERIES
 from nautilus.ir.tile import (
     BLOCK,
+    LEADING_BITS,
     Across,
     Allocate,
     Assign,
@@ -166,6 +167,8 @@ class _Tiles(Evaluator):
                 )
             case Dot():
                 dim = self.dims.index(expr.axis)
+                if expr.products == "leading":
+                    args[:2] = ((side.view(torch.int32) & LEADING_BITS).view(torch.float32) for side in args[:2])
                 left, right = (operand.double().movedim(dim, 0) for operand in args[:2])
                 return (torch.einsum("k...,k...->...", left, right).unsqueeze(dim) + args[2]).float()
             case Map(op="fma"):

@@ -10,18 +10,19 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from nautilus.ir.algebra import Definition, Step, View, axes_of
-from nautilus.ir.build import Rewriter, apply, cast, const, load, reduce, substitute, where, widen
+from nautilus.ir.algebra import Definition, Step, axes_of
+from nautilus.ir.build import const, load, reduce, where, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, tensors_read, walk
-from nautilus.ir.sizes import ceil_div, contiguous_strides, exact_quotient, normal, product
+from nautilus.ir.sizes import ceil_div, contiguous_strides, exact_quotient, product
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.chains import WIDEST_RESULT
 from nautilus.schedules.products import stored_value
+from nautilus.schedules.windows import ALIGNED, Windows
 from nautilus.training.joint import Joint
 from nautilus.training.placement import gathered
 
 MOST_CHUNKS, VECTOR_BYTES = 16, 16
-WHOLE_TILES, ALIGNED = 256, 64  # in elements: what the length of a chunk, and the stride of its rows, is a multiple of
+WHOLE_TILES = 256  # what the length of a chunk is a multiple of
 
 
 @dataclass(frozen=True)
@@ -68,11 +69,12 @@ def cut_into_chunks(joint: Joint) -> Joint:
     return replace(joint, sinks=joint.sinks - replaced).with_steps(joint.forward, steps, sinks)
 
 
-class _Chunks:
+class _Chunks(Windows):
     """Chunks differ only in the views that they read, so one set of kernels serves all but the first and the last."""
 
     def __init__(self, joint: Joint, value: Expr, dtype: torch.dtype, products: list[_Product], dim: int) -> None:
-        self.joint, self.value, self.dtype, self.products, self.dim = joint, value, dtype, products, dim
+        super().__init__(joint.fresh)
+        self.value, self.dtype, self.products, self.dim = value, dtype, products, dim
         self.axes = in_order(value.free)
         self.length = int(self.axes[dim].size)
         typical = joint.bucket.typical
@@ -82,10 +84,9 @@ class _Chunks:
         self.width = min(self.width, self.length)
         # A ragged chunk is slow to store. Where the others may then start anywhere, it goes first and is stored whole.
         self.overlap = -self.length % self.width if self._starts_anywhere() else 0
-        self.starts = [max(start, 0) for start in range(-self.overlap, self.length, self.width)]
-        self.ends = [*self.starts[1:], self.length]
+        self.firsts = [max(start, 0) for start in range(-self.overlap, self.length, self.width)]
+        self.ends = [*self.firsts[1:], self.length]
         self.name = products[0].step.tensor.name
-        self.made: list[Step] = []
 
     def _starts_anywhere(self) -> bool:
         """Whether a view along the cut axis is aligned for vector loads at any start."""
@@ -101,61 +102,35 @@ class _Chunks:
 
     def steps(self) -> list[Step]:
         origin = self.products[0].step.origin
-        table = Tensor.dense(self.joint.fresh(f"{self.name}_starts"), (len(self.starts), ALIGNED), torch.int32)
-        starts = apply("max", axes_of(table.shape)[0] * self.width - self.overlap, 0)
-        self.made.append(Definition(table, cast(starts, torch.int32), origin))
+        loaded = self.starts(self.name, len(self.firsts), self.width, self.overlap, origin)
         parts: dict[Tensor, list[Tensor]] = defaultdict(list)
-        for number, (start, end) in enumerate(zip(self.starts, self.ends, strict=True)):
-            first = load(self._view(Tensor.dense(table.name, (), table.dtype), table, number * ALIGNED), ())
+        for start, end, first in zip(self.firsts, self.ends, loaded, strict=True):
             shape = [min(self.width, self.length - start) if d == self.dim else a.size for d, a in enumerate(self.axes)]
             padded = contiguous_strides([*shape[:-1], ALIGNED * ceil_div(shape[-1], ALIGNED)])
-            chunk = Tensor(self.joint.fresh(f"{self.name}_operand"), tuple(shape), self.dtype, padded)
-            body = self._window(self.value, self.axes[self.dim], axes_of(shape)[self.dim], start, first)
+            chunk = Tensor(self.fresh(f"{self.name}_operand"), tuple(shape), self.dtype, padded)
+            (body,) = self.windows([self.value], self.axes[self.dim], axes_of(shape)[self.dim], start, first)
             self.made.append(Definition(chunk, body, origin))
             shape[self.dim] = end - start
-            chunk = self._view(replace(chunk, shape=tuple(shape)), chunk, 0)
+            chunk = self.view(replace(chunk, shape=tuple(shape)), chunk, 0)
             for member in self.products:
                 done = parts[member.step.tensor]
                 done.append(self._part(member, chunk, start, first, done[-1] if done else None))
         return [*self.made, *self._results(parts)]
-
-    def _view(self, like: Tensor, base: Tensor, offset: object) -> Tensor:
-        view = replace(like, name=self.joint.fresh(f"{base.name}_view"))
-        self.made.append(View(view, base, normal(offset)))
-        return view
-
-    def _window(self, expr: Expr, whole: Axis, part: Axis, start: int, first: Expr) -> Expr:
-        """`expr` over the `part` of an axis that begins at `start`, which a kernel reads as `first`."""
-
-        def shifted(node: Expr) -> Expr | None:
-            if isinstance(node, Reduce) and whole not in node.free:
-                return node
-            if isinstance(node, Load) and [index for index in node.args if whole in index.free] == [whole]:
-                dim, base = node.args.index(whole), node.tensor
-                shape = (*base.shape[:dim], part.size, *base.shape[dim + 1 :])
-                view = self._view(replace(base, shape=shape), base, start * base.strides[dim])
-                return Load(view, tuple(inside if index is whole else index for index in node.args))
-            if is_map(node, "eq") and node.args[0] is cast(whole, torch.int32) and whole not in node.args[1].free:
-                return apply("eq", cast(inside, torch.int32), node.args[1] - first)
-            return None
-
-        inside = Axis("inside", part.size)
-        return substitute(Rewriter(shifted)(expr), {inside: part, whole: part + cast(first, torch.int64)})
 
     def _part(self, member: _Product, chunk: Tensor, start: int, first: Expr, earlier: Tensor | None) -> Tensor:
         """The product with one chunk: a slice of the result, or the running sum over the chunks so far."""
         step, total, whole = member.step, member.total, member.axes[self.dim]
         part = Axis(whole.name, chunk.shape[self.dim])
         shared = widen(load(chunk, (part if axis is whole else axis for axis in member.axes)))
-        term = shared * self._window(member.other, whole, part, start, first)
+        term = shared * self.windows([member.other], whole, part, start, first)[0]
         body = reduce("sum", part if whole is total.axis else total.axis, term, total.operands)
         shape = (part.size if axis is whole else axis.size for axis in step.axes)
-        tensor = Tensor.dense(self.joint.fresh(f"{step.tensor.name}_part"), shape, step.tensor.dtype)
+        tensor = Tensor.dense(self.fresh(f"{step.tensor.name}_part"), shape, step.tensor.dtype)
         if whole is total.axis:
-            tensor = step.tensor if start == self.starts[-1] else replace(tensor, dtype=total.dtype)
+            tensor = step.tensor if start == self.firsts[-1] else replace(tensor, dtype=total.dtype)
             body = body + load(earlier, step.axes) if earlier else body
         self.made.append(replace(step, tensor=tensor, body=body))
-        return tensor if tensor is step.tensor else self._view(tensor, tensor, 0)
+        return tensor if tensor is step.tensor else self.view(tensor, tensor, 0)
 
     def _results(self, parts: dict[Tensor, list[Tensor]]) -> Iterator[Definition]:
         """The slices side by side."""
@@ -163,7 +138,7 @@ class _Chunks:
             step, whole = member.step, member.axes[self.dim]
             if whole is not member.total.axis:
                 body = const(0, step.body.dtype)
-                for start, end, part in reversed(list(zip(self.starts, self.ends, parts[step.tensor], strict=True))):
+                for start, end, part in reversed(list(zip(self.firsts, self.ends, parts[step.tensor], strict=True))):
                     element = widen(load(part, (axis - start if axis is whole else axis for axis in step.axes)))
                     body = where(whole < end, element, body)
                 yield replace(step, body=body)

@@ -13,6 +13,7 @@ from nautilus.tuning.trials import Trial
 
 NEAR_FLOOR, GAIN = 1.03, 0.98
 RIVAL = 1.15  # the neighbours of a choice this near to the best are worth trying too
+UNLUCKY = 2.0  # one more wave of blocks than the cost model expects can make a choice this much slower
 KEENNESS = 7  # a family that is 10% behind gets half as much of Optuna's advice
 MOST_WRONG_IN_A_FAMILY, ADVICE_EVERY, FEWEST_FOR_ADVICE, FAIR_HEARING = 3, 3, 6, 3
 
@@ -95,7 +96,9 @@ class Contest:
         """One bad member says little of a family that by its estimate would still win."""
         for members in self.grid.families.values():
             tried = [name for name in members if name in self.taken]
-            hopeful = len(tried) < FAIR_HEARING and next(iter(members.values())).estimate_us < self.expected_us
+            times = [us for name in tried if name in self.trials and (us := self.trials[name].us)]
+            promise = max(next(iter(members.values())).estimate_us, min(times, default=math.inf) / UNLUCKY)
+            hopeful = len(tried) < FAIR_HEARING and promise < self.expected_us
             if hopeful and (name := self._free(self.grid.varied(members, tried))):
                 return name
         return None

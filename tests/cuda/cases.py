@@ -8,13 +8,14 @@ from benchmarks import suite
 from benchmarks.accuracy import judge, widened
 from benchmarks.suite import qkv
 from benchmarks.workload import Draw
+from examples.fp8_linear import fp8_linear
 from nautilus.ir.link import link
 from nautilus.ir.space import Decision
 from tests.schedules.picking import unpruned
 from tests.schedules.running import searched, spaces_of
 
-FAST = {"warps": 8, "stages": 2, "turns": 1, "overlap": 1, "lazy": 1}
-PLAIN = {"warps": 4, "stages": 3, "turns": 0, "overlap": 0, "lazy": 0, "run": 0}
+FAST = {"warps": 8, "stages": 2, "turns": 1, "overlap": 2, "lazy": 1, "offsets": 1}
+PLAIN = {"warps": 4, "stages": 3, "turns": 0, "overlap": 0, "lazy": 0, "offsets": 0, "run": 0}
 
 
 def window(q, k, v):
@@ -47,6 +48,17 @@ def _growing_logits(d):
     return q * 4, k * torch.linspace(0.1, 8, 330, device=k.device, dtype=k.dtype)[:, None], v
 
 
+def _huge_logits(d):
+    """Some warps of a block have rows whose maxima are too large to scale, and some have none."""
+    q, k, v = qkv(1, 1, 1, 128, 200, 64)(d)
+    return q * torch.logspace(0, 12, 128, device=q.device).to(q.dtype)[:, None], k, v
+
+
+def _in_fp8(d):
+    x, weight = (d.normal(rows, 656).to(torch.float8_e4m3fn) for rows in (200, 136))
+    return x, weight, d.uniform(200, 1).bfloat16(), d.uniform(1, 136).bfloat16()
+
+
 def _in_half(inputs):
     return lambda d: [tensor.half() for tensor in inputs(d)]
 
@@ -60,6 +72,7 @@ CASES = {
     "global": (suite.attention, _growing_logits, 128, 128, FAST | {"run": 1, "cluster": 2}),
     "global_plain": (suite.attention, _in_half(qkv(1, 2, 2, 70, 150, 32)), 64, 32, PLAIN),
     "causal": (suite.causal_gqa, qkv(1, 2, 1, 300, 300, 128), 128, 128, FAST | {"run": 2}),
+    "huge_logits": (suite.attention, _huge_logits, 128, 64, FAST | {"overlap": 1, "run": 1}),
     "causal_tall": (suite.alibi_attention, qkv(1, 2, 2, 300, 300, 16), 256, 64, FAST | {"run": 1, "longest_first": 1}),
     "empty_parts": (
         suite.causal_attention,
@@ -100,6 +113,12 @@ CASES = {
         lambda d: (*_linear(130, 1040, 150)(d), *_linear(130, 1096, 150)(d)),
         *(128, 128, FAST | {"stages": 3, "run": 1, "narrow": 1}),
     ),
+    "walk": (
+        suite.indexer_scores,
+        lambda d: (d.normal(11, 16, 32), d.normal(200, 32), d.uniform(11, 16)),
+        *(128, 128, FAST | {"run": 1, "walk": 4}),
+    ),
+    "fp8": (fp8_linear, _in_fp8, 128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
     "nearest": (nearest, lambda d: (*_linear(200, 32, 300)(d), d.uniform(300)), 128, 128, FAST | {"run": 1}),
 }
 

@@ -14,7 +14,7 @@ using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
 using i64 = long long;
-struct TensorMap { u16* base; i64 shape[5], strides[5], box[5]; };
+struct TensorMap { u8* base; i64 width, shape[5], strides[5], box[5]; };
 #define DEVICE inline
 #define KERNEL(threads, resident) void
 #define CLUSTER(blocks)
@@ -112,14 +112,15 @@ inline void move_box_(Block& block, u32 tile, const TensorMap& map, std::vector<
         i64 index = at[n] + (n == 0 ? column : n == 1 ? line : 0);
         inside &= index >= 0 && index < map.shape[n], offset += index * map.strides[n];
       }
-      u16& held = element_(block, tile + 2 * (line * map.box[0] + column), 2 * map.box[0]);
-      if (in) held = inside ? map.base[offset] : 0;
-      else if (inside) map.base[offset] = held;
+      u32 address = tile + map.width * (line * map.box[0] + column);
+      u8* held = (u8*)&element_(block, address & ~1, map.width * map.box[0]) + address % 2;
+      if (in) inside ? memcpy(held, map.base + offset * map.width, map.width) : memset(held, 0, map.width);
+      else if (inside) memcpy(map.base + offset * map.width, held, map.width);
     }
 }
 inline void land_(Block& block, u32 to, u32 bar, const TensorMap& map, std::vector<i64> at) {
   if (to % 128) failure_ = "a copy is misaligned";
-  move_box_(block, to, map, at, true), signal_(block.barriers.at(bar), 0, -2 * map.box[0] * map.box[1]);
+  move_box_(block, to, map, at, true), signal_(block.barriers.at(bar), 0, -map.width * map.box[0] * map.box[1]);
 }
 inline void copy_in(u32 to, u32 bar, const TensorMap& map, int a, int b, int c = 0, int d = 0, int e = 0) { land_(own_block(), to, bar, map, {a, b, c, d, e}); }
 inline void copy_in_to_pair(u32 to, u32 bar, const TensorMap& map, int a, int b, int c = 0, int d = 0, int e = 0) {
@@ -179,28 +180,33 @@ inline u32 transposed(u32 x) {
 inline void products_begin() {}
 inline void products_commit() { me_->products.push_back(me_->open), me_->open.clear(); }
 template <int PENDING> void products_wait() { finish_(me_->products, PENDING), attend(own_block().groups[threadIdx.x / 128], 128); }
-inline u16 described_(u64 matrix, bool across, u32 outer, u32 k) {
+struct Kind { u32 width; float (*value)(const u8*); };
+const Kind bf16_{2, [](const u8* x) { return real_(*(u16*)x, false); }}, f16_{2, [](const u8* x) { return real_(*(u16*)x, true); }};
+const Kind tf32_{4, [](const u8* x) { return __uint_as_float(*(u32*)x & ~0x1fff); }};
+const Kind e5m2_{1, [](const u8* x) { return from_f16(*x << 8); }};
+const Kind e4m3_{1, [](const u8* x) { return (*x & 127) == 127 ? NAN : from_f16((*x & 128) << 8 | (*x & 127) << 7) * 256; }};
+inline float described_(Kind kind, u64 matrix, bool across, u32 outer, u32 k) {
   u32 start = (matrix & 0x3fff) * 16, leading = (matrix >> 16 & 0x3fff) * 16, stride = (matrix >> 32 & 0x3fff) * 16, span = 256 >> (matrix >> 62);
-  u32 line = across ? k : outer, along = 2 * (across ? outer : k);
-  return element_(own_block(), start + line / 8 * stride + line % 8 * span + along / span * leading + along % span, span);
+  u32 line = across ? k : outer, along = kind.width * (across ? outer : k);
+  u32 address = start + line / 8 * stride + line % 8 * span + along / span * leading + along % span;
+  return kind.value((u8*)&element_(own_block(), address & ~1, span) + address % 2);
 }
 // The left operand is `a`, or else the registers in `pairs`.
-inline void product_(int columns, bool half, bool a_across, bool b_across, float* x, float* y, std::vector<const u32*> pairs, u64 a, u64 b, int add) {
+inline void product_(int columns, Kind kind, bool a_across, bool b_across, float* x, float* y, std::vector<const u32*> pairs, u64 a, u64 b, int add) {
   me_->open.push_back([=] {
-    auto real = [=](u16 bits) { return real_(bits, half); };
-    u32 lane = threadIdx.x % 32;
-    float left[2][16];
+    u32 lane = threadIdx.x % 32, depth = 32 / kind.width;
+    float left[2][32];
     for (u32 n = 0; n < pairs.size(); ++n) lane_(lane)[n] = *pairs[n];
     if (pairs.size()) __syncwarp();
     for (u32 r = 0; r < 2; ++r)
-      for (u32 k = 0; k < 16; ++k)
-        left[r][k] = real(pairs.size() ? lane_(lane / 4 * 4 + k % 8 / 2)[k / 8 * 2 + r] >> 16 * (k % 2)
-                                       : described_(a, a_across, threadIdx.x / 32 % 4 * 16 + lane / 4 + 8 * r, k));
+      for (u32 k = 0; k < depth; ++k)
+        left[r][k] = pairs.size() ? kind.value((u8*)&lane_(lane / 4 * 4 + k % 8 / 2)[k / 8 * 2 + r] + 2 * (k % 2))
+                                  : described_(kind, a, a_across, threadIdx.x / 32 % 4 * 16 + lane / 4 + 8 * r, k);
     if (pairs.size()) __syncwarp();
     for (int c = 0; c < columns / 4; ++c) {
       if (!add) x[c] = y[c] = 0;
-      for (u32 k = 0; k < 16; ++k) {
-        float right = real(described_(b, b_across, c / 2 * 8 + lane % 4 * 2 + c % 2, k));
+      for (u32 k = 0; k < depth; ++k) {
+        float right = described_(kind, b, b_across, c / 2 * 8 + lane % 4 * 2 + c % 2, k);
         x[c] += left[0][k] * right, y[c] += left[1][k] * right;
       }
     }

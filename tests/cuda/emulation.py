@@ -16,22 +16,26 @@ HARDWARE = Path(__file__).with_name("emulated_hardware.h").read_text()
 
 
 class TensorMap(ctypes.Structure):
-    _fields_ = [("base", ctypes.c_void_p), *((name, ctypes.c_int64 * 5) for name in ("shape", "strides", "box"))]
+    _fields_ = [
+        ("base", ctypes.c_void_p),
+        ("width", ctypes.c_int64),
+        *((name, ctypes.c_int64 * 5) for name in ("shape", "strides", "box")),
+    ]
 
 
 def _tensor_map(tensor, shape, strides, box):
     parts = ((ctypes.c_int64 * 5)(*[*reversed(part), 1, 1, 1][:5]) for part in (shape, strides, box))
-    return TensorMap(tensor.data_ptr(), *parts)
+    return TensorMap(tensor.data_ptr(), tensor.element_size(), *parts)
 
 
 def _emulated_product(match):
     name, kind, columns, left, right = match.groups()
     operands = ", ".join(f"const u32& a{n}" for n in range(4)) if left == "r" else "u64 a"
     passed = "{&a0, &a1, &a2, &a3}, 0" if left == "r" else "{}, a"
-    flags = ", ".join(str(int(flag)) for flag in (kind == "f16", left == "t", right == "t"))
+    flags = ", ".join(str(int(flag)) for flag in (left == "t", right == "t"))
     return (
         f"void {name}(float* x, float* y, {operands}, u64 b, int add) "
-        f"{{ product_({columns}, {flags}, x, y, {passed}, b, add); }}"
+        f"{{ product_({columns}, {kind}_, {flags}, x, y, {passed}, b, add); }}"
     )
 
 

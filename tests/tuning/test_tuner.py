@@ -183,3 +183,13 @@ def test_a_candidate_that_kills_the_device_is_named_and_never_tried_again(rows):
     (crashed,) = Records(Simulated.name, rows.setting).find(rows.spaces[0]).trials
     rows.tune(Simulated(seconds_a_trial=1))
     assert [trial.outcome for trial in rows.record().trials if trial.label == crashed.label] == ["crashed"]
+
+
+def test_a_family_whose_first_choice_disappoints_is_heard_again(rows):
+    stage = rows.spaces[0].plans[0].stages[0]
+    contest = Contest(stage, replace(EFFORTS["quick"], seeds=len(Grid(stage.choices).families)))
+    fast, rival = sorted(contest.grid.families, key=lambda family: -len(contest.grid.families[family]))[:2]
+    for _ in range(len(contest.grid.families) + 4):
+        choice = contest.propose()
+        contest.hear(Trial.of(stage.key, choice, "timed", {fast: 1000, rival: 1700}.get(choice.family, 5000)))
+    assert sum(trial.family == rival for trial in contest.trials.values()) == 3

@@ -1,0 +1,102 @@
+"""Long float32 products in parts."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import nautilus
+from benchmarks.accuracy import errors
+from benchmarks.workload import Draw
+from nautilus import codegen, runtime
+from nautilus.ir import tile_evaluate
+from nautilus.ir.link import link
+from nautilus.ir.space import Decision, Plan, Setting
+from nautilus.schedules import precision
+from nautilus.schedules.stage import StageSearch
+from nautilus.schedules.targets import DEFAULT
+from tests.cuda.emulation import emulated
+from tests.schedules.picking import interpreted
+from tests.schedules.running import searched, spaces_of
+
+FUNCTIONS = {
+    "linear": (lambda x, w: F.gelu(x @ w.T), [(70, 1100), (40, 1100)]),
+    "ragged_and_transposed": (lambda x, w: x.tanh() @ w, [(33, 1027), (1027, 50)]),
+    "batched_then_reduced": (lambda x, w: (x @ w.mT).tanh().sum(-1), [(2, 40, 1032), (2, 70, 1032)]),
+}
+RUNNERS = {
+    "tiles": ("cuda", lambda schedule: lambda *args: tile_evaluate.run(schedule, args)),
+    "triton": ("triton", interpreted),
+    "emulated": ("cuda", emulated),
+}
+
+
+def in_parts(fn, args, backend):
+    program, pieces = searched(fn, args, backend)
+    (space,) = spaces_of(pieces)
+    programs = precision.in_parts(space.program)
+    stages = tuple(StageSearch(part, Setting(DEFAULT, backend), float("inf")).stage for part in programs)
+
+    def chosen(stage):
+        choice = next((c for c in stage.choices if c.family.startswith("cuda groups")), stage.choices[0])
+        return replace(choice, knobs={**choice.knobs, "split": 2}) if "split" in choice.knobs else choice
+
+    return link(program, pieces, {space: Decision(Plan("in parts", stages, ()), tuple(map(chosen, stages)))})
+
+
+def drawn(shapes, device="cpu"):
+    d = Draw(device, 0)
+    return [d.normal(*shape, dtype=torch.float32) * scale for shape, scale in zip(shapes, (1, 1 / 32), strict=True)]
+
+
+def ordered(schedule, args):
+    return [args["xw".index(value.name)] for value in schedule.inputs]
+
+
+@pytest.fixture(autouse=True)
+def small_products_too(monkeypatch):
+    monkeypatch.setattr(precision, "NARROWEST", 16)
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_it_is_near_float32(name, runner):
+    (fn, shapes), (backend, load) = FUNCTIONS[name], RUNNERS[runner]
+    args = drawn(shapes)
+    schedule = in_parts(fn, args, backend)
+    assert backend == "triton" or any(
+        "tf32.tf32" in codegen.kernel_source(k, schedule.bucket) for k in schedule.kernels
+    )
+    assert errors(load(schedule)(*ordered(schedule, args)), [fn(*(arg.double() for arg in args))])[0] < 3e-6
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_it_is_near_float32_on_the_gpu(name, backend):
+    fn, shapes = FUNCTIONS[name]
+    args = drawn(shapes, "cuda")
+    schedule = in_parts(fn, args, backend)
+    got = runtime.load(codegen.module_source(schedule), schedule.name)(*ordered(schedule, args))
+    assert errors(got, [fn(*(arg.double() for arg in args))])[0] < 3e-6
+
+
+def test_infinities_and_extreme_scales_survive():
+    x, w = drawn([(20, 1024), (24, 1024)])
+    scales = torch.logspace(-25, 25, 1024)
+    x, w = x * scales, w / scales
+    x[3, 5], w[7, 1000] = torch.inf, -torch.inf
+    schedule = in_parts(lambda x, w: x @ w.T, [x, w], "cuda")
+    (got,) = tile_evaluate.run(schedule, ordered(schedule, [x, w]))
+    torch.testing.assert_close(got, (x.double() @ w.double().T).float(), rtol=1e-5, atol=1e-5, equal_nan=True)
+
+
+def test_a_large_layer_is_done_in_parts_unless_tf32_is_allowed():
+    args = [torch.empty(rows, 8192, device="meta") for rows in (1024, 8192)]
+    assert len(nautilus.explain(FUNCTIONS["linear"][0], *args, target="sm_90a").kernels) == 4
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert len(nautilus.explain(FUNCTIONS["linear"][0], *args, target="sm_90a").kernels) == 1
+    finally:
+        torch.set_float32_matmul_precision("highest")
