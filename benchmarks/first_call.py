@@ -32,15 +32,6 @@ ONE_OF_EACH_FAMILY = [
     "nearest_centroid",
     "train_layer_norm",
 ]
-SPEC = """from benchmarks.suite import WORKLOADS
-from benchmarks.workload import Draw
-
-{name} = WORKLOADS[{name!r}].fn
-
-
-def get_inputs():
-    return WORKLOADS[{name!r}].inputs(Draw("cuda", 0))
-"""
 Row = dict[str, Any]
 
 
@@ -50,26 +41,10 @@ def kernel_of(folder: Path, name: str) -> Callable[..., Any]:
     return getattr(importlib.import_module(f"found_kernels.{name}"), name)
 
 
-def write_kernel(folder: Path, name: str, backward: bool, effort: str, backend: str) -> str:
-    """Gives the generators that the file uses."""
-    from nautilus import pipeline
-    from nautilus.cli.search import search
-    from nautilus.cli.spec import Spec
-    from nautilus.options import Options
-    from nautilus.tuning.tuner import Control
-
-    path = folder / f"{name}_spec.py"
-    path.write_text(SPEC.format(name=name))
-    spec, options = Spec.load(f"{path}:{name}", backward=backward), Options.given(effort=effort, backend=backend)
-    (finding,) = search(
-        [spec], options, pipeline.find_target(None), folder / "found_kernels", False, Control()
-    ).findings
-    return "+".join(sorted({kernel.backend for kernel in finding.report.kernels}))
-
-
 def measured(part: str, name: str, folder: Path, effort: str, backend: str) -> Row:
     from benchmarks.measure import measure
     from benchmarks.suite import WORKLOADS
+    from benchmarks.ways import write_kernel
 
     workload, row = WORKLOADS[name], {"part": part, "name": name, "effort": effort}
 
@@ -78,7 +53,8 @@ def measured(part: str, name: str, folder: Path, effort: str, backend: str) -> R
 
     def fresh_file() -> Callable[..., Any]:
         row["searches"] = searching.call_count  # the decorator has had its first call
-        row["generators"] = write_kernel(folder, name, workload.backward, effort, backend)
+        address = f"benchmarks.suite:{name}"
+        _, row["generators"] = write_kernel(folder, address, workload.backward, effort=effort, backend=backend)
         return kernel_of(folder, name)
 
     def results(**contenders: Callable[[], Callable[..., Any]]) -> Row:

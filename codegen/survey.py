@@ -16,13 +16,13 @@ class Survey:
         fetches = [node for node in nodes if isinstance(node, Fetch)]
         self.fetched = {fetch.tensor for fetch in fetches}
         self.stored = {statement.tensor for statement in every if isinstance(statement, Store)}
+        self.assigned: dict[Expr, Expr] = {s.var: s.value for s in every if isinstance(s, Assign)}
         self.dots = [node for node in nodes if isinstance(node, Dot)]
         # The row and column axes of each dot's result.
         sides = map(self.sides, reversed(self.dots))
         self.products: dict[frozenset[Axis], tuple[Axis, ...]] = {frozenset(pair): pair for pair in sides}
         # Divisions whose result is compared or made a whole number, where an error in the last place would show.
-        assigned: dict[Expr, Expr] = {s.var: s.value for s in every if isinstance(s, Assign)}
-        deciding = _elementwise_sources([arg for node in nodes if _decides(node) for arg in node.args], assigned)
+        deciding = _elementwise_sources([arg for node in nodes if _decides(node) for arg in node.args], self.assigned)
         self.rounded_quotients = {value for value in deciding if is_map(value, "div")}
         self.streamed = self._streamed(fetches)
 

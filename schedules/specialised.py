@@ -162,7 +162,7 @@ class SpecialisedModel(Model):
         return 1.08 / (1 + 5 / columns) / np.maximum((GROUP_ROWS + columns) / (1.8 * columns), 1)
 
     def hidden_share(self, warps: Array) -> Array:
-        turns, overlap = self.knobs["turns"], np.minimum(self.knobs.get("overlap", 0), 1.03)
+        turns, overlap = self.knobs["turns"], np.interp(self.knobs.get("overlap", 0), (0, 1, 2), (0, 1, 0.97))
         overlap = np.maximum(overlap, (self.walk > 1) * (self.groups == 2))
         together = np.where(self.groups == 2, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
         return together + 0.04 * self.knobs.get("lazy", 0) + 0.03 * self.knobs.get("offsets", 0)

@@ -223,7 +223,8 @@ class Writer:
             return f"({args[0]} {OPERATORS[node.op].infix} {args[1]})"
         if node.op not in _REAL_FUNCTIONS:
             raise Unsupported(f"it does not handle {node.op} on floats")
-        return f"{'coarse_tanh' if node.op == 'tanh' and self.coarse else _REAL_FUNCTIONS[node.op]}({', '.join(args)})"
+        coarse = self.coarse and node.op in ("tanh", "erf")
+        return f"{f'coarse_{node.op}' if coarse else _REAL_FUNCTIONS[node.op]}({', '.join(args)})"
 
     def _integer(self, node: Map, args: list[str]) -> str:
         wide = any(self.held_as(part) == "i64" for part in (node, *node.args))

@@ -10,6 +10,10 @@ template <class T> DEVICE T minimum(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T floor_mod(T a, T b) { T rest = a % b; return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest; }
 template <class T> DEVICE T floor_div(T a, T b) { T rest = a % b; return a / b - (rest != 0 && (rest < 0) != (b < 0)); }
 DEVICE float sigmoid(float x) { return reciprocal(1.f + power_of_two(x * -1.4426950408889634f)); }
+DEVICE float coarse_erf(float x) {  // the polynomial adds a relative error of 6e-5 to that of the tanh
+  const float square = fminf(x * x, 25.f);
+  return coarse_tanh(x * fmaf(fmaf(square, -.00161636f, .10364223f), square, 1.12831378f));
+}
 DEVICE float from_bf16(u16 bits) { return __uint_as_float(u32(bits) << 16); }
 DEVICE float rounded_bf16(float x) { return __uint_as_float(pack_bf16(0.f, x)); }
 DEVICE float rounded_f16(float x) { return from_f16(pack_f16(x, 0.f)); }

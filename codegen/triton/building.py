@@ -21,6 +21,11 @@ from nautilus.ir.target import Target
 from nautilus.source import TRITON_LOCK, execute
 
 _TENSOR_MEMORY_COLUMNS = 512
+# A product whose left operand is in registers, and after which the loop ends before all products are awaited.
+_UNAWAITED = re.compile(r"warp_group_dot [^\n]*\} : tensor<(?:(?!pendings = 0 ).)*?scf\.yield", re.DOTALL)
+# For lines of 32 or 64 bytes, ptxas 12.8 may add the low word of an operand's descriptor to its high word.
+_NARROW_OPERAND = re.compile(r"swizzlingByteWidth = (?:32|64)\b")
+_HIGH_WORD = re.compile(r"UIADD3\.X UR\d+, (UR\d+), -0x[37]fff[c-f][0-9a-f]{3},")
 
 
 @dataclass(frozen=True)
@@ -87,10 +92,24 @@ class _Job:
         usage = {name: int(amount) for name, amount in re.findall(r"\b(REG|STACK):(\d+)", dump("-res-usage"))}
         # The stack also holds arrays that the code declares, such as that of the slow path of a sine.
         arrays = sum(-(-int(size) // 8) * 8 for size in re.findall(r"__local_depot\d+\[(\d+)\]", binary.asm["ptx"]))
+        ttgir = binary.asm["ttgir"]
+        if _UNAWAITED.search(ttgir):
+            raise Unsupported(f"{self.name} would overwrite the registers of a product that is still running")
+        if "warp_group_dot" in ttgir and _NARROW_OPERAND.search(ttgir) and _has_broken_descriptor(dump("-sass")):
+            raise Unsupported(f"ptxas miscompiles a narrow operand of {self.name}")
         listings = {}
         if self.listings:
-            listings = {"ttgir": binary.asm["ttgir"], "ptx": binary.asm["ptx"], "sass": dump("-sass")}
+            listings = {"ttgir": ttgir, "ptx": binary.asm["ptx"], "sass": dump("-sass")}
         return Resources(usage["REG"], max(usage["STACK"] - arrays, 0), binary.metadata.shared, listings)
+
+
+def _has_broken_descriptor(sass: str) -> bool:
+    """Whether the register that stands for the high word of an address was last given anything but 0."""
+    for use in _HIGH_WORD.finditer(sass):
+        writes = re.findall(rf"\b([A-Z][\w.]*) {use[1]}, (.*?) ?;", sass[: use.start()])
+        if writes[-1:] != [("UMOV", "URZ")]:
+            return True
+    return False
 
 
 def build_job(code: KernelCode, bucket: Bucket, target: Target, listings: bool) -> _Job:

@@ -18,6 +18,7 @@ from nautilus.ir.affine import Linear, linear
 from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_const, walk
 from nautilus.ir.ops import arithmetic_type
+from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.tile import Best, Collapse, Dot, Inside, Running, Store, Var
 
 _LONGEST_OPERAND = 72  # a longer one gets a line of its own
@@ -184,7 +185,10 @@ class Printer:
             arguments.append(f'input_precision="{node.products.replace("leading", "tf32")}"')
         if left.dtype.itemsize == 1:  # the tensor cores keep only 14 bits of a sum of fp8 products
             arguments.append(f"max_num_imprecise_acc={min(self.kernel.tiles[node.axis], _LONGEST_FP8_SUM)}")
-        return Code(f"tl.dot({', '.join(arguments)})", torch.float32, (row, column))
+        product = Code(f"tl.dot({', '.join(arguments)})", torch.float32, (row, column))
+        loaded = self.survey.assigned.get(left, left)
+        shared = isinstance(loaded, Fetch) and (left.dtype.itemsize == 2 or contiguous_axis(loaded.offset) is node.axis)
+        return product if shared or is_const(onto, 0) else call("_awaited", product)
 
     def _fetch(self, node: Fetch) -> Code:
         tensor = node.tensor

@@ -76,6 +76,13 @@ def _sum(a, b):
 
 
 @_jit
+def _awaited(product):
+    # Builds to nothing. Without a use, Triton leaves a product running into the loop's next step, and ptxas 12 then
+    # reuses the registers of its left operand.
+    return tl.fma(product, 1.0, -0.0)
+
+
+@_jit
 def _product(a, b):
     return a * b
 

@@ -19,6 +19,7 @@ from nautilus.tuning.tensors import Draws, Kind, Poisoned, holds_poison
 
 SLACK_FACTOR = 2.5  # how much further than the rough evaluations a row may lie from the exact one
 FLIPPED_SHARE = 0.02  # of rows, where rounding may decide a comparison in a way that neither rough evaluation did
+REPEATS = {"cuda": 12, "cpu": 1}
 _JUMPS = ("eq", "ne", "lt", "le", "floor", "ceil", "trunc", "round", "floordiv", "truncdiv", "mod", "fmod", "bitcast")
 
 
@@ -110,6 +111,20 @@ class Gate:
                 if got.numel() and (found := expected.complaint(torch.where(written, got, torch.zeros_like(got)))):
                     return f"{step.tensor.name} on {kind} inputs: {found}"
         return None
+
+    def unsteadiness(self, function: Callable[..., Any]) -> str | None:
+        """A complaint if calls one after another give different bits, as a race in a kernel makes them now and then."""
+        if any(isinstance(step, Update) for step in self._steps):
+            return None
+        args = self._draws["fresh"]
+        first = [_bits(output) for output in function(*args)]
+        repeats = (zip(first, function(*args), strict=True) for _ in range(REPEATS[self._device.type]))
+        changes = [(bits != _bits(output)).any() for pairs in repeats for bits, output in pairs]
+        return "its results change from call to call" if any(changes) else None
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()])
 
 
 def _parts(step: Definition | Update) -> list[Expr]:

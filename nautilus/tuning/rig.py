@@ -91,10 +91,10 @@ class Rig:
             return self.complaint(space, self.whole(space, Decision(plan, (choice,))))
         return self.complaint(stage, self.function(stage, choice))
 
-    def complaint(self, subject: Space | Stage, function: Function) -> str | None:
+    def complaint(self, subject: Space | Stage, function: Function, repeated: bool = False) -> str | None:
         gate = self.gate(subject)
         with self.phase("checking"):
-            return gate.complaint(function) if gate else None
+            return (gate.complaint(function) or (gate.unsteadiness(function) if repeated else None)) if gate else None
 
     def time(self, stage: Stage, choice: Choice, best_us: float | None) -> float:
         """One look at a slow candidate, and a few milliseconds of a promising one."""

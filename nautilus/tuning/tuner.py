@@ -335,11 +335,11 @@ class Tuner:
 
     def _passes(self, space: Space, decision: Decision) -> bool:
         """Check a whole plan against the region's own algebra. A failure drops the choice at fault, or the plan."""
-        complaint = self._rig.complaint(space, self._rig.whole(space, decision))
+        complaint = self._rig.complaint(space, self._rig.whole(space, decision), repeated=True)
         if complaint is None:
             return True
         for stage, choice in zip(decision.plan.stages, decision.choices, strict=True):
-            if found := self._rig.complaint(stage, self._rig.function(stage, choice)):
+            if found := self._rig.complaint(stage, self._rig.function(stage, choice), repeated=True):
                 self._hear(self._contests[stage.key], choice, "wrong", detail=found)
                 return False
         self._wrong_plans.add(decision.plan)

@@ -14,7 +14,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from benchmarks import suite
+from benchmarks.workload import Draw
 from nautilus import codegen, runtime
+from nautilus.codegen.triton.building import _has_broken_descriptor
 from nautilus.errors import Unsupported
 from nautilus.ir.build import apply, fetch
 from nautilus.ir.expr import Axis, Tensor
@@ -22,8 +25,9 @@ from nautilus.ir.sizes import Bucket
 from nautilus.ir.tile import Collapse, Enter, Store
 from nautilus.schedules.targets import DEFAULT, TARGETS
 from nautilus.source import execute
+from tests.codegen.machine_code import clobbered_operands
 from tests.codegen.programs import BF16, F32, TRUE, ZERO, attention, elementwise, matmul, one_kernel, row_norm
-from tests.schedules.running import best_schedule
+from tests.schedules.running import best_schedule, searched, spaces_of
 
 N = sympy.Symbol("n", positive=True, integer=True)
 
@@ -178,3 +182,25 @@ def test_a_cast_to_fp8_reads_no_undefined_register(narrow, use):
     schedule = best_schedule(lambda x: use(x.to(narrow)), torch.empty(3000, 131, device="meta"))
     sass = build(schedule).listings["sass"]
     assert "F2FP.SATFINITE" in sass and not re.search(r", R1\b", sass)
+
+
+def _with_knobs(fn, args, family, **knobs):
+    _, pieces = searched(fn, args)
+    stage = spaces_of(pieces)[0].plans[0].stages[0]
+    return stage.lower(replace(next(c for c in stage.choices if c.family == family), knobs=knobs))
+
+
+def test_no_product_runs_on_while_its_operand_is_overwritten():
+    workload = suite.WORKLOADS["linear_attention"]
+    knobs = {"i1": 64, "i2": 64, "j0": 128, "split": 4, "stages": 4, "tma": 1, "warps": 4}
+    family = "triton i1:tiled i2:tiled j0:loop split"
+    program = _with_knobs(workload.fn, workload.inputs(Draw("meta", 0)), family, **knobs)
+    sass = build(program).listings["sass"]
+    assert re.search(r"HGMMA\S* R\d+, R\d+", sass) and clobbered_operands(sass) == []
+    assert clobbered_operands(sass.replace("DEPBAR.LE gsb0, 0x0", "DEPBAR.LE gsb0, 0x7"))
+
+
+def test_a_descriptor_that_ptxas_has_broken_is_seen():
+    low = "UIADD3 UR30, UP0, UR6, 0x20, URZ ;\nUIADD3.X UR31, UR6, -0x3ffffff0, URZ, UP0, !UPT ;"
+    assert _has_broken_descriptor(f"UMOV UR6, URZ ;\nUSGXT.U32 UR6, UR4, 0xe ;\n{low}")
+    assert not _has_broken_descriptor(f"USGXT.U32 UR6, UR4, 0xe ;\nUMOV UR6, URZ ;\n{low}")

@@ -31,6 +31,10 @@ def transposed_product(a, b):
     return (a.T @ b).relu()
 
 
+def exact_gelu(a, b):
+    return torch.nn.functional.gelu(a @ b.T * 4)
+
+
 def wide_product(a, b):
     return (a @ b.T).float() * 0.5
 
@@ -101,6 +105,7 @@ CASES = {
         lambda d: (*_linear(500, 1096, 136)(d), d.normal(136)),
         *(128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
     ),
+    "erf": (exact_gelu, _linear(70, 1096, 50), 64, 64, PLAIN),
     "transposed": (transposed_product, lambda d: (d.normal(1100, 136), d.weight(1100, 72)), 128, 64, FAST | {"run": 1}),
     "wide_result": (wide_product, _linear(70, 1096, 50), 64, 64, PLAIN),
     "vocabulary": (

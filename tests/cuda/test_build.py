@@ -8,6 +8,7 @@ from benchmarks.suite import WORKLOADS
 from benchmarks.workload import Draw
 from nautilus import codegen
 from nautilus.schedules.targets import DEFAULT
+from tests.codegen.machine_code import clobbered_operands
 from tests.schedules.running import best_schedule
 
 INSTRUCTIONS = {
@@ -27,4 +28,5 @@ def test_instructions_and_no_spills(name):
     assert built.spill_bytes == 0
     assert "serialized" not in built.listings["log"]
     assert [wanted for wanted in INSTRUCTIONS[name] if not re.search(wanted, built.listings["sass"])] == []
+    assert clobbered_operands(built.listings["sass"]) == []
     assert not re.search(r"\bI2FP?\b", built.listings["sass"])

@@ -68,12 +68,19 @@ def _maximum(a, b):
 
 
 @_jit
+def _awaited(product):
+    # Builds to nothing. Without a use, Triton leaves a product running into the loop's next step, and ptxas 12 then
+    # reuses the registers of its left operand.
+    return tl.fma(product, 1.0, -0.0)
+
+
+@_jit
 def _exp2(x):
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
 
 
 @_kernel(num_warps=8, num_stages=3)
-def attention_8a779736(q_tiles, k_tiles, v_tiles, out_tiles):
+def attention_b175d649(q_tiles, k_tiles, v_tiles, out_tiles):
     block = tl.program_id(0)
     h = block // 32
     first = block % 32 * 128
@@ -89,7 +96,7 @@ def attention_8a779736(q_tiles, k_tiles, v_tiles, out_tiles):
         weights = _exp2(scores - new_peak[:, None])
         repair = _exp2(peak - new_peak)
         total = tl.fma(total, repair, tl.sum(weights, 1))
-        mixed = tl.dot(weights.to(tl.bfloat16), v_tiles.load([h, j_start, 0]).reshape(128, 128), mixed * repair[:, None])
+        mixed = _awaited(tl.dot(weights.to(tl.bfloat16), v_tiles.load([h, j_start, 0]).reshape(128, 128), mixed * repair[:, None]))
         peak = new_peak
     for j_start_1 in range(first, first + 128, 128):
         j_start_1 = tl.multiple_of(j_start_1, 128)
@@ -100,7 +107,7 @@ def attention_8a779736(q_tiles, k_tiles, v_tiles, out_tiles):
         weights = _exp2(scores - new_peak[:, None])
         repair = _exp2(peak - new_peak)
         total = tl.fma(total, repair, tl.sum(weights, 1))
-        mixed = tl.dot(weights.to(tl.bfloat16), v_tiles.load([h, j_start_1, 0]).reshape(128, 128), mixed * repair[:, None])
+        mixed = _awaited(tl.dot(weights.to(tl.bfloat16), v_tiles.load([h, j_start_1, 0]).reshape(128, 128), mixed * repair[:, None]))
         peak = new_peak
     out_tiles.store([h, first, 0], (mixed / total[:, None]).to(tl.bfloat16).reshape(1, 128, 128))
 
@@ -112,7 +119,7 @@ def attention(q, k, v):
     q_aligned = _aligned(q, 16777216)
     k_aligned = _aligned(k, 16777216)
     v_aligned = _aligned(v, 16777216)
-    attention_8a779736(
+    attention_b175d649(
         device,
         1024,
         TensorDescriptor(q_aligned, [32, 4096, 128], [524288, 128, 1], [1, 128, 128]),

@@ -1,5 +1,6 @@
 import re
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -150,3 +151,9 @@ def test_integer_inputs_stay_the_callers():
 def test_right_kernels_pass(name):
     function, args = small(name)
     assert all(decision.measured_us for decision in Searched(function, *args).tune(Simulated(seconds_a_trial=4)))
+
+
+def test_a_result_that_changes_from_call_to_call_is_caught():
+    gate, calls = gate_of(lambda x: x.sum(-1), torch.randn(5, 70)), count()
+    assert gate.unsteadiness(lambda x: [x.sum(-1)]) is None
+    assert gate.unsteadiness(lambda x: [x.sum(-1) * (1 + 1e-6 * next(calls))]) == "its results change from call to call"
