@@ -26,6 +26,7 @@ LAUNCH_US, EARLY_LAUNCH_US = 1.5, 1.0  # of a Triton kernel, and of a CUDA one
 MEMORY_LATENCY_US, BARRIER_US, BLOCK_START_US = 0.6, 0.03, 0.08
 LANES, SPECIAL_LANES, PROCESSOR_BYTES = 128, 16, 64  # in one processor, each cycle
 SMALL_TABLE = 4096  # bytes that stay in a processor's own cache
+MISALIGNED = 2.0  # how much longer a product then takes
 SECTOR = 32  # the fewest bytes that a read moves
 MOST_REGISTERS, MOST_THREADS = 255, 2048
 MOST_MEMBERS, MOST_VARIED, REFINEMENTS, CHOICES_KEPT, SLOWEST_KEPT = 6000, 60, 2, 400, 2.5
@@ -34,6 +35,14 @@ Array = Any
 
 def matrix_rate(dtype: torch.dtype, products: str, target: Target) -> float:
     return target.matrix_flops_per_us / (dtype.itemsize / 2 if dtype.itemsize < 4 or products != "tf32x3" else 8)
+
+
+def is_misaligned(operand: Expr) -> bool:
+    """Whether the lines of a stored 16-bit matrix start off a vector's boundary, so that it is loaded in scraps."""
+    if not isinstance(operand, Fetch) or operand.dtype.itemsize != 2:
+        return False
+    steps = [step for atom, step in linear(operand.offset).terms.items() if isinstance(atom, Axis)]
+    return 1 in steps and any(isinstance(step, int) and step > 1 and step % 8 for step in steps)
 
 
 def softly_larger(a: Array, b: Array) -> Array:
@@ -173,6 +182,7 @@ class Model:
                 _times(self.tiles[a] for a in self.span(side) if a is not dot.axis) for side in dot.args[:2]
             )
             share = self.matrix_share(rows, columns)
+            share = share / (1 + MISALIGNED * any(map(is_misaligned, dot.args[:2])))
             depth = self.tiles[dot.axis]
             flops = 2 * rows * columns * (depth + self.idle_depth) * self.repeats(*dot.args[:2])
             # Where nothing but products fills a step, two stages leave the tensor cores waiting for a tile.

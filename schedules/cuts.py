@@ -1,30 +1,38 @@
 """Fusion cuts: the values inside a region that may be stored rather than recomputed, and the stages that result."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import torch
 
 from nautilus.ir.algebra import Definition, Program, Update
-from nautilus.ir.build import Rewriter, load, widen
+from nautilus.ir.build import Rewriter, address, fetch, load, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, walk
+from nautilus.ir.sizes import Bucket, ceil_div, contiguous_strides
 from nautilus.ir.space import Variant
 from nautilus.schedules.canonical import canonical
+from nautilus.schedules.cost import is_misaligned
 from nautilus.schedules.fusion import fuse
 from nautilus.schedules.products import is_contraction, stored_value
 from nautilus.schedules.regions import Member, can_share_kernel, region_of
 
+LINE, SHORTEST_PADDED, FEWEST_USES = 8, 64, 64
 Cut = tuple[Expr, ...]  # values over `axes_of` their shape, which are stored together
 
 
 class Cuts:
-    """`candidates` are reductions, grouped if they could share a loop, and the computed operands of products."""
+    """`candidates` are reductions, grouped if they could share a loop, and the computed operands of products.
+
+    Those in `aligning` only copy an operand into lines that the copy engine can load.
+    """
 
     def __init__(self, region: Program, variant: Variant) -> None:
         self.region = region
         steps = [step for step in region.steps if isinstance(step, Definition | Update)]
         self.steps = [replace(step, body=term) for step, term in zip(steps, variant.terms, strict=True)]
         self.types: dict[Expr, torch.dtype] = {}
+        self.aligning: set[Cut] = set()
         cuts: dict[Cut, None] = {}
         loops: dict[object, list[Reduce]] = {}
         means = {node.args[0]: node for node in walk(*variant.terms) if _is_mean(node) and node not in variant.terms}
@@ -35,6 +43,8 @@ class Cuts:
             for operand in node.body.args if product and is_map(node.body, "mul") else ():
                 if operand.free and (not isinstance(stored_value(operand), Load | Reduce) or _gathers(operand)):
                     cuts[self._offer(operand, narrow),] = None
+                elif _is_worth_aligning(operand, node, region.bucket):
+                    self.aligning.add((self._offer(operand, stored_value(operand).dtype),))
             if not node.free and any(isinstance(n, Reduce) and node.axis in n.free for n in walk(node.body)):
                 cuts[self._offer(node.body, None),] = None  # such as the loss of each row, before their mean
             # A whole result is cut from its store only where that widens it, which cuBLAS does not do.
@@ -47,7 +57,9 @@ class Cuts:
         for members in (members for alike in loops.values() for members in _passes(alike)):
             cuts[tuple(dict.fromkeys(canonical(member)[0] for member in members))] = None
         place = {value: n for n, value in enumerate(self.types)}
-        self.candidates: list[Cut] = sorted(cuts, key=lambda cut: max(map(place.__getitem__, cut)))
+        self.candidates: list[Cut] = sorted(
+            [*cuts, *self.aligning.difference(cuts)], key=lambda cut: max(map(place.__getitem__, cut))
+        )
 
     def _offer(self, node: Expr, narrow: torch.dtype | None) -> Expr:
         value, _ = canonical(node)
@@ -70,7 +82,18 @@ class Cuts:
         name = f"{self.region.name}_part{list(self.types).index(value)}"
         while any(name == tensor.name for step in self.steps for tensor in (*step.reads, *step.writes)):
             name += "_"
-        return Tensor.dense(name, (axis.size for axis in in_order(value.free)), self.types[value])
+        shape = tuple(axis.size for axis in in_order(value.free))
+        long = len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] > SHORTEST_PADDED
+        padded = (*shape[:-1], LINE * ceil_div(shape[-1], LINE)) if long else shape
+        return Tensor(name, shape, self.types[value], contiguous_strides(padded))
+
+
+def _is_worth_aligning(operand: Expr, product: Reduce, bucket: Bucket) -> bool:
+    loaded = stored_value(operand)
+    uses = math.prod(bucket.typical(axis.size) for axis in product.free - operand.free)
+    if not isinstance(loaded, Load) or uses < FEWEST_USES:
+        return False
+    return is_misaligned(fetch(loaded.tensor, *address(loaded.tensor, loaded.args)))
 
 
 def _is_mean(node: Expr) -> bool:

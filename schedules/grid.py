@@ -38,30 +38,37 @@ def block_starts(
 
     fastest_first = sorted(axes, key=slowness)
     numbers: dict[Axis, Expr] = {}
-    rest: Expr = BLOCK
+    # The two blocks of a cluster go through the grid as one.
+    pairs = exact_quotient(counts[paired[0]], 2) if paired and knobs.get("cluster", 1) > 1 else None
+    twin, total = paired[0] if pairs else None, product(counts.values())
+    counts |= {twin: pairs} if twin and pairs else {}
+    rest: Expr = BLOCK // 2 if twin else BLOCK
     plane = [axis for axis in fastest_first[:2] if axis in family.matrix_axes and size(counts[axis]) > 1]
-    if len(plane) == 2 and size(counts[plane[0]]) > BAND:
+    band = BAND // 2 if twin else BAND
+    if len(plane) == 2 and size(counts[plane[0]]) > band:
         area = product(counts[axis] for axis in plane)
         numbers, rest = (
-            dict(zip(plane, _banded(rest % area, *map(counts.__getitem__, plane)), strict=True)),
+            dict(zip(plane, _banded(rest % area, counts[plane[0]], counts[plane[1]], band), strict=True)),
             rest // area,
         )
     for axis in fastest_first[len(numbers) :]:
         numbers[axis] = const(0) if counts[axis] == 1 else rest % counts[axis]
         rest //= counts[axis]
+    if twin:
+        numbers[twin], counts[twin] = numbers[twin] * 2 + BLOCK % 2, counts[twin] * 2
     for axis in graph.axes(Role.TILED):
         last, number = counts[axis] - 1, numbers[axis]
         if knobs.get("run", 0) > 1 and axis in paired:  # a long loop and a short one make a pair
             numbers[axis] = apply("where", apply("eq", number % 2, 0), last - number // 2, number // 2)
         elif axis in family.uneven:  # the longest loops start first
             numbers[axis] = last - number
-    return product(counts.values()), {axis: numbers[axis] * tiles[axis] for axis in axes}
+    return total, {axis: numbers[axis] * tiles[axis] for axis in axes}
 
 
-def _banded(place: Expr, rows: Size, columns: Size) -> tuple[Expr, Expr]:
+def _banded(place: Expr, rows: Size, columns: Size, band: int) -> tuple[Expr, Expr]:
     """Down a band of rows, then across it, then on to the next band."""
-    first, along = place // (BAND * columns) * BAND, place % (BAND * columns)
-    height = const(BAND) if exact_quotient(rows, BAND) is not None else apply("min", rows - first, BAND)
+    first, along = place // (band * columns) * band, place % (band * columns)
+    height = const(band) if exact_quotient(rows, band) is not None else apply("min", rows - first, band)
     return first + along % height, along // height
 
 

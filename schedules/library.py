@@ -7,7 +7,7 @@ from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, Tensor, is_map
 from nautilus.ir.sizes import Bucket, Size, at_most, product
 from nautilus.ir.space import Choice, Setting
 from nautilus.ir.tile import HostStep
-from nautilus.schedules.cost import LAUNCH_US, MEMORY_LATENCY_US
+from nautilus.schedules.cost import LAUNCH_US, MEMORY_LATENCY_US, MISALIGNED, is_misaligned
 from nautilus.schedules.nest import Nest
 from nautilus.schedules.products import stored_value
 
@@ -68,7 +68,8 @@ def library_steps(nest: Nest) -> list[HostStep] | None:
 def library_choice(nest: Nest, bucket: Bucket, memory_us: float, setting: Setting) -> Choice:
     (total,) = nest.reductions
     target, itemsize = setting.target, nest.stores[0].tensor.dtype.itemsize
-    slower = 1 if itemsize == 2 else 2 if setting.products == "tf32" and itemsize == 4 else 15
+    slower: float = 1 if itemsize == 2 else 2 if setting.products == "tf32" and itemsize == 4 else 15
+    slower *= 1 + MISALIGNED * any(map(is_misaligned, nest.fetches))
     flops = 2 * bucket.typical(product(axis.size for axis in (*total.free, total.axis)))
     busy = max(flops * slower / target.matrix_flops_per_us, memory_us) / _SHARE_OF_PEAK
     return Choice(LIBRARY, {}, 2 * LAUNCH_US + 2 * MEMORY_LATENCY_US + busy)

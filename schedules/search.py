@@ -48,9 +48,10 @@ class _Search:
     def run(self) -> None:
         for variant in self.cuts:
             self.offer(variant, frozenset())
+            self.offer(variant, frozenset(self.cuts[variant].aligning))
         best, searched = math.inf, 0
         while self.frontier:
-            self.frontier.sort(key=lambda entry: (bool(entry[2]), entry[0]))
+            self.frontier.sort(key=lambda entry: (entry[2] not in (set(), self.cuts[entry[1]].aligning), entry[0]))
             floor, variant, chosen, stages = self.frontier.pop(0)
             name = self.name(variant, chosen)
             if not self.exhaustive and (floor > best or (self.plans and searched >= MOST_PLANS_SEARCHED)):

@@ -10,7 +10,7 @@ import numpy as np
 from nautilus.ir.expr import Axis, Expr, Fetch, Tensor, is_map, walk
 from nautilus.ir.graph import Role
 from nautilus.ir.sizes import power_of_two_above
-from nautilus.ir.strides import contiguous_axis
+from nautilus.ir.strides import contiguous_axis, is_aligned
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running
 from nautilus.schedules.cost import EARLY_LAUNCH_US, Array, Model
@@ -43,6 +43,8 @@ class Specialised(CudaFamily):
         staged = {side for dot in self.dots for side in dot.args[:2] if isinstance(side, Fetch)}
         if any(dot.args[1] not in staged for dot in self.dots):
             return "the right operand of a product is computed"
+        if not all(is_aligned(dot.args[1].args[0], dot.args[1].dtype.itemsize) for dot in self.dots):
+            return "the lines of a right operand are not aligned for the copy engine"
         indices = walk(*(side.offset for side in staged if not side.free.isdisjoint(self.nesting)))
         if any(isinstance(node, Fetch) and self.row in node.free for node in indices):
             return "the copy engine cannot gather the rows of an operand"

@@ -12,14 +12,14 @@ from nautilus.ir.expr import Axis, Expr, Fetch, Map, walk
 from nautilus.ir.graph import Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.sizes import power_of_two_above
-from nautilus.ir.strides import contiguous_axis
+from nautilus.ir.strides import VECTOR_BYTES, contiguous_axis
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running
 from nautilus.schedules import cost
 from nautilus.schedules.cost import Array, Model
 from nautilus.schedules.family import CudaFamily
 
-WARP, VECTOR_BYTES, SHORTEST_SHARED = 32, 16, 256
+WARP, SHORTEST_SHARED = 32, 256
 LARGEST_TILE, LARGEST_MATRIX, LONGEST_PRODUCT = 4096, 128, 512
 MOST_UNROLLED = 1024  # elements of one value for each thread; more take the compiler minutes
 MOST_SORTED = 1024  # keys in a tile; the network is unrolled

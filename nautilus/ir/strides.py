@@ -2,8 +2,10 @@
 
 from nautilus.ir.affine import linear
 from nautilus.ir.expr import Axis, Expr, is_map
+from nautilus.ir.sizes import exact_quotient
 
 WIDEST_STRIDE = 4  # elements; beyond this, neighbours no longer share what is moved
+VECTOR_BYTES = 16
 
 
 def contiguous_axis(offset: Expr) -> Axis | None:
@@ -16,3 +18,11 @@ def contiguous_axis(offset: Expr) -> Axis | None:
             if is_map(atom, "mod", "floordiv") and (inner := contiguous_axis(atom.args[0])):
                 return inner
     return None
+
+
+def is_aligned(offset: Expr, itemsize: int) -> bool:
+    """Whether an access runs along one axis, in lines that start where a vector or the copy engine can."""
+    form = linear(offset)
+    steps = [step for atom, step in form.terms.items() if not (step == 1 and isinstance(atom, Axis))]
+    aligned = all(exact_quotient(step * itemsize, VECTOR_BYTES) is not None for step in (*steps, form.constant))
+    return aligned and len(steps) < len(form.terms)

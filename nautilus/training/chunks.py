@@ -14,6 +14,7 @@ from nautilus.ir.algebra import Definition, Step, axes_of
 from nautilus.ir.build import const, load, reduce, where, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, tensors_read, walk
 from nautilus.ir.sizes import ceil_div, contiguous_strides, exact_quotient, product
+from nautilus.ir.strides import VECTOR_BYTES
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.chains import WIDEST_RESULT
 from nautilus.schedules.products import stored_value
@@ -21,7 +22,7 @@ from nautilus.schedules.windows import ALIGNED, Windows
 from nautilus.training.joint import Joint
 from nautilus.training.placement import gathered
 
-MOST_CHUNKS, VECTOR_BYTES = 16, 16
+MOST_CHUNKS = 16
 WHOLE_TILES = 256  # what the length of a chunk is a multiple of
 
 

@@ -1,13 +1,18 @@
 """Common ways of writing a function that must not cost a stored matrix or a second pass."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import nautilus
-from benchmarks import further
+from benchmarks import further, suite
 from benchmarks.suite import attend, causal, qkv, scores
 from benchmarks.workload import Draw
+from nautilus.ir.evaluate import evaluate
+from nautilus.ir.space import Variant
+from nautilus.schedules.cuts import Cuts
 from tests.schedules.running import assert_right, first_decision, searched, spaces_of
 
 
@@ -106,3 +111,24 @@ def test_keys_in_pages_stay_one_axis():
     (space,) = spaces_of(searched(workload.fn, workload.inputs(Draw("meta", 0)))[1])
     (stage,) = space.plans[0].stages
     assert stage.choices[0].family.count(":loop") == 1
+
+
+def test_operands_with_odd_lines_are_copied_into_aligned_ones():
+    d = Draw("meta", 0)
+    _, pieces = searched(suite.swiglu, (d.normal(2049, 1001), d.weight(3003, 1001), d.weight(3003, 1001)), "auto")
+    *copies, last = spaces_of(pieces)[0].plans[0].stages
+    assert [tensor.strides for stage in copies for tensor in stage.program.outputs].count((1008, 1)) == 3
+    assert last.choices[0].family.startswith("cuda groups")
+
+
+def test_aligned_copies_hold_the_same_numbers():
+    d = Draw("cpu", 0)
+    args = d.normal(70, 131), d.weight(67, 131), d.weight(67, 131)
+    (space,) = spaces_of(searched(suite.swiglu, args)[1])
+    cuts = Cuts(space.program, Variant("written", tuple(step.body for step in space.program.steps)))
+    stages = cuts.stages(cuts.aligning)
+    assert len(cuts.aligning) == 3
+    steps = tuple(step for stage in stages for step in stage.steps)
+    by_name = dict(zip(("x", "gate", "up"), args, strict=True))
+    given = [by_name[value.name] for value in space.program.inputs]
+    torch.testing.assert_close(evaluate(replace(space.program, steps=steps), given), evaluate(space.program, given))
