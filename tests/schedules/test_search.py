@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import further, suite
+from benchmarks import further, held_out, suite
 from benchmarks.workload import Draw
 from nautilus.ir.algebra import Call, Definition
 from nautilus.ir.space import Setting
@@ -14,7 +14,7 @@ from nautilus.schedules.search import explore
 from nautilus.schedules.targets import DEFAULT, TARGETS
 from tests.schedules.running import assert_every_family_matches, best_schedule, every_family, searched, spaces_of
 
-FORWARD = {name: w for name, w in (suite.WORKLOADS | further.WORKLOADS).items() if not w.backward}
+FORWARD = {name: w for name, w in (suite.WORKLOADS | further.WORKLOADS | held_out.WORKLOADS).items() if not w.backward}
 MORE_LAUNCHES = {"jensen_shannon": 4}  # it has no repair, and each of its two passes is split
 
 
@@ -29,9 +29,9 @@ def test_few_launches_and_no_stored_matrix(name):
     assert sum(tensor.numel for tensor in made) - results <= max(sum(arg.numel() for arg in args) // 16, 64 * results)
 
 
-@pytest.mark.parametrize("name", further.WORKLOADS)
+@pytest.mark.parametrize("name", further.WORKLOADS | held_out.WORKLOADS)
 def test_further_functions_are_right(name):
-    workload = further.workloads(48, 150, 16)[name]
+    workload = (further.workloads(48, 150, 16) | held_out.workloads(49, 150, 16))[name]
     args = workload.inputs(Draw("cpu", 0))
     assert_every_family_matches(workload.fn, *args, most=2, rtol=3e-2, atol=3e-2)
 
