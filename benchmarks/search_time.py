@@ -19,7 +19,9 @@ from nautilus.ir.space import Setting
 from nautilus.pipeline import search
 from nautilus.schedules.targets import DEFAULT
 
-WORKLOADS = {name: w for name, w in (suite.WORKLOADS | further.WORKLOADS | held_out.WORKLOADS).items() if not w.backward}
+WORKLOADS = {
+    name: w for name, w in (suite.WORKLOADS | further.WORKLOADS | held_out.WORKLOADS).items() if not w.backward
+}
 CHAINED, COPIES = ("attn_global", "attn_causal_gqa", "swiglu_decode", "lora", "softmax_long"), 10
 
 

@@ -22,7 +22,7 @@ from nautilus.schedules.family import CudaFamily
 WARP, SHORTEST_SHARED = 32, 256
 LARGEST_TILE, LARGEST_MATRIX, LONGEST_PRODUCT = 4096, 128, 512
 MOST_UNROLLED = 1024  # elements of one value for each thread; more take the compiler minutes
-MOST_SORTED = 1024  # keys in a tile; the network is unrolled
+MOST_KEYS, MOST_RANKS = 2048, 1024  # of a sort, which is unrolled
 SCHEDULERS, PRODUCT_CYCLES = 4, 1.7  # in one processor
 BLOCK_JOIN_US, CLUSTER_JOIN_US = 0.12, 0.4
 REREAD = 8  # times as long in the cache as in memory, at which few loads wait for memory
@@ -122,8 +122,8 @@ class WarpwiseModel(Model):
             self.invalid = self.invalid | (longest & (each * self.team >= 2 * self.steps[axis]))
             self.steps[axis] = each
         for node in family.sorts:
-            keys, most = self.tiles[node.axis], np.clip(self.tiles[node.rank], MOST_SORTED // 4, MOST_SORTED)
-            self.invalid = self.invalid | (keys < WARP) | (keys > most)
+            keys = self.tiles[node.axis]
+            self.invalid = self.invalid | (keys < WARP) | (keys > MOST_KEYS) | (self.tiles[node.rank] > MOST_RANKS)
         self.lanes = self._lanes()
 
     def _lanes(self) -> dict[Axis, Array]:
@@ -171,7 +171,7 @@ class WarpwiseModel(Model):
         reduced = [node.args[0] for node in self.graph.nodes if isinstance(node, Collapse) and node.op != "sum"]
         flying = cost.largest(self.own(node) for node in reduced if node.args and not self.family.dots)
         held = held + sum(self.own(scan) * len(scan.terms) for scan in self.graph.scans)
-        held = held + sum(self.own(node) * node.dtype.itemsize * 0.6 for node in self.warpwise.sorts)
+        held = held + sum((self.own(s) + self.own(s.args[0]) / 3) * s.dtype.itemsize / 3 for s in self.warpwise.sorts)
         return held + kept + cost.largest(loaded.values()) + flying * 0.6 + 26
 
     def instructions(self) -> Array:
@@ -189,11 +189,12 @@ class WarpwiseModel(Model):
             elif isinstance(node, Running):
                 total = total + count * len(node.terms) * (2 + np.log2(self.tiles[node.axis]))
             elif isinstance(node, Best):
-                bits, keys = np.log2(np.maximum(self.tiles[node.rank], WARP)), self.own(node.args[0])
-                # Of a long row, most tiles hold nothing that is good enough.
-                share = np.minimum(4 * 2**bits * self.tiles[node.rank] / self.size(node.axis.size), 1)
-                each = share * (bits + 1) * (bits + 2) / 2 * node.dtype.itemsize * 0.7 + 10
-                total = total + keys * self.repeats(node.args[0]) * each
+                batch = np.maximum(self.tiles[node.rank], WARP)
+                bits, steps = np.log2(batch), self.repeats(node.args[0])
+                # Of a long row, only the first tiles hold more good keys than a batch takes.
+                bisecting = (self.tiles[node.axis] > batch) * np.minimum(steps, 2) * 20 * self.own(node.args[0]) * 0.5
+                sorting = steps * batch / WARP * (bits + 1) * (bits + 2) / 2 * 0.9
+                total = total + (bisecting + sorting) * node.dtype.itemsize + steps * self.own(node.args[0]) * 12
             elif isinstance(node, Map) and node.dtype not in (torch.int64, torch.bool):
                 total = total + count * (0.4 if node in packed else 0.8)
                 special = special + count * OPERATORS[node.op].special

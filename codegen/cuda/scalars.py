@@ -38,7 +38,7 @@ _LOGIC = {"and": "&", "or": "|", "xor": "!=", "eq": "==", "ne": "!="}
 _EXACT_IN_FLOAT = 2**23
 _OWN_NAMES = (
     "m n k s x at to bar base blocks block turn group warp lane chain pairs stores staging changes behind words far "
-    "kept batch worst"
+    "kept batch worst keys exchange gather_best own_above"
 )
 
 

@@ -7,7 +7,7 @@ from nautilus.codegen.cuda.loads import LANES
 from nautilus.errors import Unsupported
 from nautilus.ir.expr import Const
 from nautilus.ir.ops import identity
-from nautilus.ir.tile import Best, Var
+from nautilus.ir.tile import Assign, Best, Kernel, Var, statements
 
 if TYPE_CHECKING:
     from nautilus.codegen.cuda.registers import RegisterWriter
@@ -15,8 +15,14 @@ if TYPE_CHECKING:
 _ALL_LANES = Spread(tuple(range(LANES.bit_length() - 1)))
 
 
+def scratch_bytes(kernel: Kernel) -> int:
+    """The shared memory that each warp needs."""
+    sorts = (s.value for s in statements(kernel.body) if isinstance(s, Assign) and isinstance(s.value, Best))
+    return max((max(kernel.tiles[node.rank], LANES) * node.dtype.itemsize for node in sorts), default=0)
+
+
 def best(out: "RegisterWriter", var: Var, node: Best, form: Form, is_new: bool) -> None:
-    """Keys come in batches that lie as the result does. A batch with none above the worst so far is passed over."""
+    """The keys that may be among the best are gathered into a batch that lies as the result does, which is sorted."""
     (keys, onto), ranks, kind = node.args, out.kernel.tiles[node.rank], out.held_as(var)
     if out.kernel.span(keys) != (node.axis,) or out.words.spreads[node.axis, False].threads != LANES - 1:
         raise Unsupported("it sorts only one row for each warp")
@@ -30,13 +36,16 @@ def best(out: "RegisterWriter", var: Var, node: Best, form: Form, is_new: bool) 
     with out.braces(""):
         out.line(f"{kind} kept[{count}], batch[{count}];")
         out.line(f"EACH(n, {count}) kept[n] = lane < {ranks} ? {out.text(onto, at)} : {least};")
-        with out.braces(f"EACH(m, {out.kernel.tiles[node.axis] // LANES // count})"):
-            out.line(f"const {kind} worst = __shfl_sync(~0u, kept[{count - 1}], {min(ranks, LANES) - 1});")
-            key = out.text(keys, {node.axis: Slot(False, f"m * {count} + n")})
-            out.line("bool changes = false;", f"EACH(n, {count}) batch[n] = {key}, changes |= batch[n] > worst;")
-            with out.braces("if (__any_sync(~0u, changes))"):
-                for top in range(bits):
-                    out.line(_exchange("batch", spread, top, mirrored=True) + _tidy("batch", spread, top))
+        own = out.words.spreads[node.axis, False].registers
+        out.line(f"{kind} keys[{own}];", f"EACH(n, {own}) keys[n] = {out.text(keys, {node.axis: Slot(False, 'n')})};")
+        out.line(f"const {kind} worst = __shfl_sync(~0u, kept[{count - 1}], {min(ranks, LANES) - 1});")
+        scratch = f"shared_start() + warp * {scratch_bytes(out.kernel)}"
+        with out.braces(f"if (gather_best<{node.rank.size}, {kind}>(batch, keys, worst, {least}, {scratch}))"):
+            for top in range(bits):
+                out.line(_exchange("batch", spread, top, mirrored=True) + _tidy("batch", spread, top))
+            if isinstance(onto, Const):
+                out.line(f"EACH(n, {count}) kept[n] = batch[n];")
+            else:
                 mirror = f"__shfl_xor_sync(~0u, batch[{count - 1} - n], {LANES - 1})"
                 out.line(f"EACH(n, {count}) kept[n] = maximum(kept[n], {mirror});", _tidy("kept", spread, bits))
         result = "kept[n]" if ranks >= LANES else f"__shfl_sync(~0u, kept[n], lane % {ranks})"

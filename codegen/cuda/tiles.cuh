@@ -31,16 +31,6 @@ template <int LANES, class Join, class T> DEVICE T across_lanes(Join join, T x) 
   EACH(s, 5) if (LANES >> s & 1) x = join(x, __shfl_xor_sync(~0u, x, 1 << s));
   return x;
 }
-// Each element meets the one whose register and lane differ by these bits. That without the TOP bit takes the larger.
-template <int REGISTERS, int LANES, int TOP_REGISTER, int TOP_LANE, class T, int N> DEVICE void exchange(T (&x)[N]) {
-  T other[N];
-  EACH(n, N) other[n] = LANES ? __shfl_xor_sync(~0u, x[n ^ REGISTERS], LANES) : x[n ^ REGISTERS];
-  EACH(n, N) {
-    const bool second = (n & TOP_REGISTER) | (threadIdx.x & TOP_LANE);
-    if (LANES) x[n] = (x[n] < other[n]) != second ? other[n] : x[n];
-    else if (const bool swap = x[n] < other[n]; !second) x[n ^ REGISTERS] = swap ? x[n] : other[n], x[n] = swap ? other[n] : x[n];
-  }
-}
 
 // Runs of elements stay packed in words, and move in pieces of UNIT bytes.
 template <int UNIT> struct alignas(UNIT) Piece { u32 words[UNIT / 4]; };

@@ -7,7 +7,8 @@ from nautilus.codegen.cuda.forms import Forms, Slot
 from nautilus.codegen.cuda.frame import Frame
 from nautilus.codegen.cuda.loads import LANES
 from nautilus.codegen.cuda.registers import RegisterWriter
-from nautilus.codegen.cuda.scalars import Vocabulary
+from nautilus.codegen.cuda.scalars import Vocabulary, header
+from nautilus.codegen.cuda.sorting import scratch_bytes
 from nautilus.codegen.cuda.spreading import spreads
 from nautilus.codegen.cuda.teams import Team
 from nautilus.codegen.ranges import Ranges
@@ -100,6 +101,7 @@ def frame(kernel: Kernel, bucket: Bucket) -> Frame:
         *out.declared_tables(),
         *out.lines,
     ]
-    return Frame(
-        words, lines, warps * LANES, out.team.shared_bytes, each=warps, resident=kernel.knobs.get("resident", 1)
-    )
+    scratch = scratch_bytes(kernel)
+    shared, definitions = out.team.shared_bytes + warps * scratch, (header("sorting"),) * bool(scratch)
+    resident = kernel.knobs.get("resident", 1)
+    return Frame(words, lines, warps * LANES, shared, each=warps, resident=resident, definitions=definitions)

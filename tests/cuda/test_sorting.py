@@ -17,7 +17,8 @@ from tests.schedules.running import searched, spaces_of
 CASES = {
     "many": (700, 200, torch.float32, True, 256),
     "few_of_many": (1500, 5, torch.float32, False, 128),
-    "narrow": (300, 40, torch.bfloat16, True, 64),
+    "selected": (1900, 300, torch.float32, True, None),
+    "narrow": (300, 40, torch.bfloat16, True, 128),
     "whole": (60, 2, torch.float16, True, None),
     "everything": (100, 100, torch.int32, False, None),
 }
