@@ -20,6 +20,7 @@ from nautilus.rewrites import variants
 from nautilus.schedules import targets
 from nautilus.schedules.batches import in_batches
 from nautilus.schedules.crossing import crossed
+from nautilus.schedules.joining import laid_out_for_joining
 from nautilus.schedules.regions import partition, region_key
 from nautilus.schedules.resizing import space_at_any_size
 from nautilus.schedules.search import explore
@@ -59,7 +60,7 @@ def search(program: Program, setting: Setting) -> list[Piece]:
             yield from placed(batches, depth + 1) if batches else [Site(part, spaces[key])]
 
     spaces: dict[str, Space] = {}
-    return list(placed(crossed(partition(program), program), 0))
+    return list(placed(laid_out_for_joining(crossed(partition(program), program), program), 0))
 
 
 def setting_for(options: Options, target: Target) -> Setting:

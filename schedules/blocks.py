@@ -15,7 +15,7 @@ from nautilus.schedules.assume import in_padding
 from nautilus.schedules.fusion import fuse, position_of
 from nautilus.schedules.nest import Nest, mapped_store
 from nautilus.schedules.ordered import ordered_axes
-from nautilus.schedules.products import in_fp8, is_contraction, matrix_operands, source_of_leading
+from nautilus.schedules.products import in_fp8, is_contraction, matrix_operands, sides, source_of_leading
 
 WIDEST_OPERAND, SHORTEST_FP8 = 256, 512
 
@@ -134,7 +134,9 @@ class _Builder:
         if node not in self.opened:
             self.opened[node] = []
             start: Size = 0
-            for size in _pieces(node):
+            # A row that the block holds anyway is better used whole than loaded again in pieces.
+            held = any(a.size == node.axis.size and role == Role.WHOLE for a, role in self.layout.roles.items())
+            for size in [node.axis.size] if held and frozenset() in sides(node.body, node.axis) else _pieces(node):
                 axis = self._whole_axis(node, size, start)
                 body = substitute(node.body, {node.axis: axis + start})
                 self.opened[node].append((axis, body))

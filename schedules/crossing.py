@@ -55,7 +55,7 @@ def _joined(by_rows: Program, by_columns: Program, whole: Program) -> list[Part]
     shared = [
         t for t in by_rows.inputs if isinstance(t, Tensor) and t in by_columns.inputs and t.shape[-1:] == (width,)
     ]
-    matrix = max(shared, key=lambda tensor: size(tensor.span), default=None)
+    matrix = max(shared, key=lambda tensor: size(tensor.span) * tensor.dtype.itemsize, default=None)
     if matrix is None or size(matrix.span) * matrix.dtype.itemsize < LEAST_BYTES:
         return None
     leading, rows = matrix.shape[:-1], product(matrix.shape[:-1])

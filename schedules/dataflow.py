@@ -71,7 +71,7 @@ class Dataflow:
 
     def end_of_epilogue(self, start: Tensor) -> Tensor:
         """The last and narrowest tensor that elementwise steps make of `start`, and through which all its uses pass."""
-        best, waiting = start, {start: list(self.users[start])}
+        best, waiting, worked = start, {start: list(self.users[start])}, False
         plain = len(frozenset.intersection(*(side.free for side in self.products[start].body.args))) <= 1
         while waiting and not waiting.keys() & self.stored and all(waiting.values()):
             place = min(users[0] for users in waiting.values())
@@ -85,7 +85,8 @@ class Dataflow:
             waiting = {t: rest for t, users in waiting.items() if (rest := [u for u in users if u != place])}
             waiting[step.tensor] = list(self.users[step.tensor])
             # A copy would only give a plain product an awkward layout to write.
-            idle = plain and is_copy(step) and step.tensor.dtype == best.dtype and step.tensor not in self.stored
+            worked |= not is_copy(step)
+            idle = plain and not worked and step.tensor.dtype == best.dtype and step.tensor not in self.stored
             if len(waiting) == 1 and step.tensor.dtype.itemsize <= start.dtype.itemsize and not idle:
-                best = step.tensor
+                best, worked = step.tensor, False
         return best

@@ -7,7 +7,7 @@ from dataclasses import replace
 import sympy
 
 from nautilus.ir.algebra import Call, Definition, Program, Update, View, axes_of
-from nautilus.ir.build import Rewriter, load, substitute
+from nautilus.ir.build import Rewriter, address, load, substitute, unflatten
 from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Series, Tensor, walk
 from nautilus.ir.printer import show_program
 from nautilus.ir.sizes import Bucket, product
@@ -41,10 +41,31 @@ def partition(program: Program) -> list[Program | View | Call]:
             aliased.update(step.reads, step.writes)
         elif step.tensor not in flow.stored:
             inline.bodies[step.tensor] = replace(step, body=inline(step.body))
+        elif epilogue := _as_epilogue(replace(step, body=inline(step.body)), parts):
+            _place(epilogue, parts, aliased, program.bucket, flow.handed_over)
+            parts.append(View(step.tensor, epilogue.tensor))
+            aliased.update((step.tensor, epilogue.tensor))
         else:
             for member in in_pieces(replace(step, body=inline(step.body))):
                 _place(member, parts, aliased, program.bucket, flow.handed_over)
     return [region_of(part, program) if isinstance(part, list) else part for part in parts]
+
+
+def _as_epilogue(step: Definition, parts: list[Part]) -> Definition | None:
+    """An elementwise step in the shape of a product just before it, if it only reads that through a reshape."""
+    own = step.tensor
+    if own != Tensor.dense(own.name, own.shape, own.dtype) or not is_elementwise(step.body):
+        return None
+    recent = (other for part in parts[-1:] if isinstance(part, list) for other in part if other.tensor in step.reads)
+    for other in recent:
+        shape = other.tensor.shape
+        if shape != own.shape and other.tensor.numel == own.numel and any(map(is_contraction, walk(other.body))):
+            tensor = Tensor.dense(f"{own.name}__flat", shape, own.dtype)
+            body = step.at(unflatten(address(tensor, axes_of(shape))[0], own.shape))
+            loads = {node for node in walk(body) if isinstance(node, Load) and node.tensor == other.tensor}
+            if loads == {load(other.tensor, axes_of(shape))}:
+                return replace(step, tensor=tensor, body=body)
+    return None
 
 
 def _place(step: Member, parts: list[Part], aliased: set[Tensor], bucket: Bucket, apart: set[Tensor]) -> None:

@@ -1,13 +1,15 @@
 """Joining the tile programs of stages and regions into one."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.utils._pytree import tree_map
 
-from nautilus.ir.algebra import Call, Program, View, fresh_name, names_in
+from nautilus.ir.algebra import Call, Definition, Program, View, fresh_name, names_in
 from nautilus.ir.expr import Tensor
+from nautilus.ir.slices import as_slices, is_renaming
 from nautilus.ir.space import Decision, Piece, Site, Space
 from nautilus.ir.tile import Allocate, HostStep, Launch, TileProgram
 
@@ -24,9 +26,33 @@ def link(program: Program, pieces: Sequence[Piece], decisions: Mapping[Space, De
     regions = {space: lower_region(space, decision) for space, decision in decisions.items()}
     taken = names_in(program.inputs, program.steps)
     steps: list[HostStep] = []
+    readers = Counter([*program.outputs, *(tensor for piece in pieces for tensor in _reads(piece))])
     for piece in pieces:
+        if isinstance(piece, Site) and _joins_in_place(piece.program, steps, readers):
+            continue
         steps += _placed(regions[piece.space], piece.program, taken) if isinstance(piece, Site) else [piece]
     return _with_steps(program, steps)
+
+
+def _reads(piece: Piece) -> Sequence[Any]:
+    return piece.program.inputs if isinstance(piece, Site) else piece.reads
+
+
+def _joins_in_place(region: Program, steps: list[HostStep], readers: Counter[Any]) -> bool:
+    """If a region only joins temporaries that lie as its slices do, has `steps` write those into its result."""
+    (step, *others) = region.steps
+    slices = as_slices(step) if isinstance(step, Definition) and not others else {}
+    views = {view.tensor: view.base for view in steps if isinstance(view, View) and is_renaming(view)}
+    homes = {tensor: views.get(tensor, tensor) for tensor in slices}
+    private = (readers[tensor] == readers[home] == 1 and Allocate(home) in steps for tensor, home in homes.items())
+    if not slices or not all(private) or any(placed != tensor for tensor, (placed, _) in slices.items()):
+        return False
+    (result,) = step.writes
+    places = [steps.index(Allocate(home)) for home in homes.values()]
+    for place, (tensor, home) in zip(places, homes.items(), strict=True):
+        steps[place] = View(home, result, slices[tensor][1])
+    steps.insert(min(places), Allocate(result))
+    return True
 
 
 def _with_steps(signature: Program, steps: list[HostStep]) -> TileProgram:
