@@ -22,9 +22,9 @@ def test_ragged_batches_that_know_their_place(monkeypatch):
     def best(q, k):
         return tuple(scores(q, k).topk(3))
 
-    monkeypatch.setattr(batches, "MOST_BYTES", 1 << 17)
+    monkeypatch.setattr(batches, "MOST_BYTES", 1 << 13)
     monkeypatch.setattr("nautilus.schedules.search.HANDICAP", 0.01)
-    args = Draw("cpu", 0).normal(203, 16, 16), Draw("cpu", 1).normal(1500, 16)
+    args = Draw("cpu", 0).normal(23, 16, 16), Draw("cpu", 1).normal(700, 16)
     _, pieces = searched(best, args)
     assert len(pieces) > 4 * len(spaces_of(pieces))
     schedule, wide = best_schedule(best, *args), [arg.float() for arg in args]

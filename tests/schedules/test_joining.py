@@ -22,7 +22,7 @@ def test_the_gradients_of_packed_heads_need_no_copy():
 
 def test_the_gradients_of_packed_heads_are_right():
     compiled = nautilus.compile(packed_attention, interpret=True, strict=True)
-    assert_meets_contract(compiled, packed_attention, [Draw("cpu", 0).normal(1, 300, 3 * 128)])
+    assert_meets_contract(compiled, packed_attention, [Draw("cpu", 0).normal(1, 270, 3 * 128)])
 
 
 def activated(x, w):

@@ -17,13 +17,13 @@ from nautilus.schedules import precision
 from nautilus.schedules.stage import StageSearch
 from nautilus.schedules.targets import DEFAULT
 from tests.cuda.emulation import emulated
-from tests.schedules.picking import interpreted
+from tests.schedules.picking import interpreted, tile_sum
 from tests.schedules.running import searched, spaces_of
 
 FUNCTIONS = {
-    "linear": (lambda x, w: F.gelu(x @ w.T), [(70, 1100), (40, 1100)]),
-    "ragged_and_transposed": (lambda x, w: x.tanh() @ w, [(33, 1027), (1027, 50)]),
-    "batched_then_reduced": (lambda x, w: (x @ w.mT).tanh().sum(-1), [(2, 40, 1032), (2, 70, 1032)]),
+    "linear": (lambda x, w: F.gelu(x @ w.T), [(70, 300), (40, 300)]),
+    "ragged_and_transposed": (lambda x, w: x.tanh() @ w, [(33, 131), (131, 20)]),
+    "batched_then_reduced": (lambda x, w: (x @ w.mT).tanh().sum(-1), [(2, 20, 136), (2, 70, 136)]),
 }
 RUNNERS = {
     "tiles": ("cuda", lambda schedule: lambda *args: tile_evaluate.run(schedule, args)),
@@ -39,7 +39,8 @@ def in_parts(fn, args, backend):
     stages = tuple(StageSearch(part, Setting(DEFAULT, backend), float("inf")).stage for part in programs)
 
     def chosen(stage):
-        choice = next((c for c in stage.choices if c.family.startswith("cuda groups")), stage.choices[0])
+        choice = next((c for c in stage.choices if c.family.startswith("cuda groups")), None)
+        choice = choice or max(stage.choices[:50], key=lambda c: tile_sum(c, "i"))  # few blocks run soonest
         return replace(choice, knobs={**choice.knobs, "split": 2}) if "split" in choice.knobs else choice
 
     return link(program, pieces, {space: Decision(Plan("in parts", stages, ()), tuple(map(chosen, stages)))})
@@ -47,7 +48,7 @@ def in_parts(fn, args, backend):
 
 def drawn(shapes, device="cpu"):
     d = Draw(device, 0)
-    return [d.normal(*shape, dtype=torch.float32) * scale for shape, scale in zip(shapes, (1, 1 / 32), strict=True)]
+    return [d.normal(*shape, dtype=torch.float32) * scale for shape, scale in zip(shapes, (1, 1 / 16), strict=True)]
 
 
 def ordered(schedule, args):
@@ -57,6 +58,7 @@ def ordered(schedule, args):
 @pytest.fixture(autouse=True)
 def small_products_too(monkeypatch):
     monkeypatch.setattr(precision, "NARROWEST", 16)
+    monkeypatch.setattr(precision, "SHORTEST", 100)
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
@@ -83,10 +85,10 @@ def test_it_is_near_float32_on_the_gpu(name, backend):
 
 
 def test_infinities_and_extreme_scales_survive():
-    x, w = drawn([(20, 1024), (24, 1024)])
-    scales = torch.logspace(-25, 25, 1024)
+    x, w = drawn([(20, 256), (24, 256)])
+    scales = torch.logspace(-25, 25, 256)
     x, w = x * scales, w / scales
-    x[3, 5], w[7, 1000] = torch.inf, -torch.inf
+    x[3, 5], w[7, 200] = torch.inf, -torch.inf
     schedule = in_parts(lambda x, w: x @ w.T, [x, w], "cuda")
     (got,) = tile_evaluate.run(schedule, ordered(schedule, [x, w]))
     torch.testing.assert_close(got, (x.double() @ w.double().T).float(), rtol=1e-5, atol=1e-5, equal_nan=True)
