@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from nautilus.ir.affine import linear
-from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, walk
+from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, is_map, walk
 from nautilus.ir.graph import Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.space import Choice
@@ -26,6 +26,7 @@ LAUNCH_US, EARLY_LAUNCH_US = 1.5, 1.0  # of a Triton kernel, and of a CUDA one
 MEMORY_LATENCY_US, BARRIER_US, BLOCK_START_US = 0.6, 0.03, 0.08
 LANES, SPECIAL_LANES, PROCESSOR_BYTES = 128, 16, 64  # in one processor, each cycle
 SMALL_TABLE = 4096  # bytes that stay in a processor's own cache
+LONG_OPERATORS = {"mul": 8, "mod": 60, "floordiv": 60}
 MISALIGNED = 2.0  # how much longer a product then takes
 SECTOR = 32  # the fewest bytes that a read moves
 MOST_REGISTERS, MOST_THREADS = 255, 2048
@@ -43,6 +44,15 @@ def is_misaligned(operand: Expr) -> bool:
         return False
     steps = [step for atom, step in linear(operand.offset).terms.items() if isinstance(atom, Axis)]
     return 1 in steps and any(isinstance(step, int) and step > 1 and step % 8 for step in steps)
+
+
+def long_arithmetic(node: Expr) -> int:
+    """The instructions that a product or a quotient of 64-bit data takes, and 0 for anything else."""
+    if not isinstance(node, Map) or node.dtype != torch.int64 or node.op not in LONG_OPERATORS:
+        return 0
+    products = (part for part in walk(node) if is_map(part, "mul"))
+    on_data = any(all(any(isinstance(n, Fetch) for n in walk(arg)) for arg in part.args) for part in products)
+    return LONG_OPERATORS[node.op] * on_data
 
 
 def softly_larger(a: Array, b: Array) -> Array:
@@ -207,6 +217,9 @@ class Model:
             elif isinstance(node, Best):
                 bits, keys = np.log2(self.tiles[node.rank]), np.maximum(self.elements(node.args[0]), self.threads)
                 plain = plain + keys * self.repeats(node.args[0]) * (bits + 1) * (bits + 4) / 2 * node.dtype.itemsize
+            elif long_arithmetic(node):
+                count = np.maximum(self.elements(node), self.threads) * self.repeats(node)
+                plain = plain + count * long_arithmetic(node)
             elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
                 count = np.maximum(self.elements(node), self.threads) * self.repeats(node)
                 if node.op == "where":

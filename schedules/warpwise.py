@@ -64,6 +64,9 @@ class Warpwise(CudaFamily):
             return "it serves only bfloat16 and float16 matrix products"
         if self.sorts and (self.dots or self.teamed or self.graph.axes(Role.TILED, Role.SWEEP)):
             return "it sorts only one row for each warp, beside no product"
+        exchanged = (n for n in self.graph.nodes if isinstance(n, Collapse) and n.axis in self.shared_axes)
+        if any(node.dtype.itemsize > 4 for node in exchanged):
+            return "warps exchange only 32-bit numbers"
         if self.teamed and not self.shared_axes:
             return "it has no axis to share"
         if not self.teamed and not self.graph.axes(Role.TILED, Role.WHOLE, Role.LOOP):
@@ -195,6 +198,8 @@ class WarpwiseModel(Model):
                 bisecting = (self.tiles[node.axis] > batch) * np.minimum(steps, 2) * 20 * self.own(node.args[0]) * 0.5
                 sorting = steps * batch / WARP * (bits + 1) * (bits + 2) / 2 * 0.9
                 total = total + (bisecting + sorting) * node.dtype.itemsize + steps * self.own(node.args[0]) * 12
+            elif cost.long_arithmetic(node):
+                total = total + count * cost.long_arithmetic(node)
             elif isinstance(node, Map) and node.dtype not in (torch.int64, torch.bool):
                 total = total + count * (0.4 if node in packed else 0.8)
                 special = special + count * OPERATORS[node.op].special
