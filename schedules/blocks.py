@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from nautilus.ir.build import FALSE, Rewriter, apply, cast, const, joined, substitute, where
+from nautilus.ir.build import FALSE, Rewriter, apply, cast, const, joined, substitute, where, widen
 from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, Series, in_order, is_const, is_map, walk
 from nautilus.ir.graph import Fold, Graph, Role, State, earlier
 from nautilus.ir.ops import REDUCERS, identity
@@ -15,7 +15,7 @@ from nautilus.schedules.assume import in_padding
 from nautilus.schedules.fusion import fuse, position_of
 from nautilus.schedules.nest import Nest, mapped_store
 from nautilus.schedules.ordered import ordered_axes
-from nautilus.schedules.products import in_fp8, is_contraction, matrix_operands, sides, source_of_leading
+from nautilus.schedules.products import in_fp8, is_contraction, matrix_operands, sides, source_of_leading, sums_weights
 
 WIDEST_OPERAND, SHORTEST_FP8 = 256, 512
 
@@ -168,6 +168,8 @@ class _Builder:
             ((axis, body),) = pieces
             best = self._collapsed(reducer.combine, axis, body, None)
             return cast(self._collapse("min", axis, position_of(best, self.tiles(body), axis)), torch.int64)
+        if node.operands and sums_weights(node):
+            pieces = [(axis, widen(cast(body, node.operands))) for axis, body in pieces]
         total, *more = (self._collapsed(node.op, axis, body, node.operands) for axis, body in pieces)
         for part in more:
             total = accumulated(node.op, total, part)

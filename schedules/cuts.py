@@ -8,13 +8,13 @@ import torch
 
 from nautilus.ir.algebra import Definition, Program, Update
 from nautilus.ir.build import Rewriter, address, fetch, load, widen
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, walk
+from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
 from nautilus.ir.sizes import Bucket, ceil_div, contiguous_strides
 from nautilus.ir.space import Variant
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.cost import is_misaligned
 from nautilus.schedules.fusion import fuse
-from nautilus.schedules.products import is_contraction, stored_value
+from nautilus.schedules.products import is_contraction, is_weighted_mean, stored_value
 from nautilus.schedules.regions import Member, can_share_kernel, region_of
 
 LINE, SHORTEST_PADDED, FEWEST_USES = 8, 64, 64
@@ -35,7 +35,9 @@ class Cuts:
         self.aligning: set[Cut] = set()
         cuts: dict[Cut, None] = {}
         loops: dict[object, list[Reduce]] = {}
-        means = {node.args[0]: node for node in walk(*variant.terms) if _is_mean(node) and node not in variant.terms}
+        means = {
+            node.args[0]: node for node in walk(*variant.terms) if is_weighted_mean(node) and node not in variant.terms
+        }
         for node in (node for node in walk(*variant.terms) if isinstance(node, Reduce)):
             product = is_contraction(node)
             # Eager stores a product, and its operands, in their 16-bit type. A rewritten one might overflow float16.
@@ -94,13 +96,6 @@ def _is_worth_aligning(operand: Expr, product: Reduce, bucket: Bucket) -> bool:
     if not isinstance(loaded, Load) or uses < FEWEST_USES:
         return False
     return is_misaligned(fetch(loaded.tensor, *address(loaded.tensor, loaded.args)))
-
-
-def _is_mean(node: Expr) -> bool:
-    """Whether a product is divided by a sum over the same computed terms."""
-    if not is_map(node, "div") or not is_contraction(node.args[0]) or not isinstance(node.args[1], Reduce):
-        return False
-    return node.args[1].body in node.args[0].args[0].args and reduces(node.args[1].body)
 
 
 def _gathers(operand: Expr) -> bool:

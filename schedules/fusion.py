@@ -7,11 +7,12 @@ from functools import lru_cache
 import sympy
 import torch
 
-from nautilus.ir.build import apply, cast, const, joined, replace, substitute, where
+from nautilus.ir.build import apply, cast, const, joined, replace, substitute, where, widen
 from nautilus.ir.expr import Axis, Const, Expr, Map, Reduce, is_const, is_map, outside_reductions, walk
 from nautilus.ir.graph import Fold, State, earlier
 from nautilus.ir.ops import LOG2_E, OPERATORS, REDUCERS, identity
 from nautilus.ir.tile import Var
+from nautilus.schedules.products import sums_weights
 from nautilus.schedules.repair import Combination, derive, symbols_of, to_expr
 
 HEADROOM = 8  # the powers of two by which a term may exceed 1 while its reference lags
@@ -69,7 +70,7 @@ class _Monoid:
         if any(node in self.results for node in walk(body)):
             if member.op != "sum" or not member.dtype.is_floating_point:
                 raise _NoRepair
-            self.results[member] = _Summand(self, body, member.operands).accumulate()
+            self.results[member] = _Summand(self, body, member.operands).accumulate(sums_weights(member))
         elif REDUCERS[member.op].position:
             best = self.declare(REDUCERS[member.op].combine, body)
             term = position_of(best, body, self.axis)
@@ -113,14 +114,16 @@ class _Summand:
                 self.late.add(node)
         self.centres: dict[Expr, _Centre] = {}
 
-    def accumulate(self) -> Expr:
-        """Add the accumulators to the monoid, and return the finished sum."""
+    def accumulate(self, rounded: bool) -> Expr:
+        """Add the accumulators to the monoid, and return the finished sum. Its terms may be `rounded` as operands."""
         summand, _ = self._abstract(self.body, ())
         varying, parameters = symbols_of(self.meanings, "x", "y", "g"), symbols_of(self.meanings, "a", "p", "h")
         repair = derive(summand, tuple(self.shifts.items()), varying, parameters)
         if repair is None or not all(self._stays_in_range(c, basis) for c, basis in repair.finish):
             raise _NoRepair
         terms = {basis: self._product(basis, "g") for basis, _ in repair.moved}
+        if rounded and self.operands:
+            terms = {basis: widen(cast(term, self.operands)) for basis, term in terms.items()}
         totals = {basis: self.monoid.declare("sum", term) for basis, term in terms.items()}
         for basis, moved in repair.moved:
             carried = self._combined(moved, {b: earlier(var) for b, var in totals.items()}, guard=False)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import permutations
 
+import torch
+
 from nautilus.ir.affine import linear
 from nautilus.ir.algebra import Definition, Program, Update
 from nautilus.ir.build import Rewriter, address, cast, const, fetch, fresh_axis, joined, reduce, substitute
@@ -14,7 +16,7 @@ from nautilus.ir.sizes import Bucket, Size, exact_quotient, normal
 from nautilus.ir.strides import WIDEST_STRIDE
 from nautilus.ir.tile import Store
 from nautilus.schedules.ordered import in_place, ordered_axes
-from nautilus.schedules.products import is_contraction
+from nautilus.schedules.products import is_contraction, is_weighted_mean
 
 MOST_UNROLLED = 8  # the values packed in one word
 SHORTEST_REDUCTION = 5  # shorter ones are written out
@@ -71,7 +73,7 @@ def nest_of(stage: Program) -> Nest:
         mask = mask & step.mask if isinstance(step, Update) else mask
         stores.append(Store(step.tensor, offset, cast(step.body, step.tensor.dtype), mask, isinstance(step, Update)))
         axes.update(step.axes)
-    nest = Nest(tuple(in_order(axes)), tuple(stores))
+    nest = _with_true_means(Nest(tuple(in_order(axes)), tuple(stores)))
     if single := {axis: const(0) for axis in nest.axes if axis.size == 1}:
         nest = nest.substituted(single)
     nest = (
@@ -85,6 +87,19 @@ def nest_of(stage: Program) -> Nest:
     while changed := next(_merges(nest, stage.bucket), None):
         nest = changed
     return _renumbered(nest)
+
+
+def _with_true_means(nest: Nest) -> Nest:
+    """A weighted mean that is kept in float32 is divided by the sum of its weights as the product rounds them.
+
+    Otherwise their rounding would show in it, times whatever its values have in common.
+    """
+    means: dict[Expr, Expr] = {}
+    for node in walk(*(store.value for store in nest.stores if store.tensor.dtype == torch.float32)):
+        above, below = node.args if is_weighted_mean(node) else (node, node)
+        if isinstance(above, Reduce) and isinstance(below, Reduce) and above is not below and above.operands:
+            means[node] = above / reduce("sum", below.axis, below.body, above.operands)
+    return nest.mapped(Rewriter(means.get)) if means else nest
 
 
 def _flattened(node: Expr) -> Expr:

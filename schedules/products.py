@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from nautilus.ir.build import apply, cast, const, factors, joined
-from nautilus.ir.expr import Axis, Expr, Fetch, Load, Reduce, is_map, walk
+from nautilus.ir.expr import Axis, Expr, Fetch, Load, Reduce, is_map, reduces, walk
 from nautilus.ir.ops import holds_exactly
 from nautilus.ir.tile import LEADING_BITS
 
@@ -18,6 +18,19 @@ def sides(body: Expr, axis: Axis) -> list[frozenset[Axis]]:
 def is_contraction(node: Expr) -> bool:
     """Whether `node` is a sum of products in which one factor is reused along an axis of another."""
     return isinstance(node, Reduce) and node.op == "sum" and len(set(sides(node.body, node.axis))) > 1
+
+
+def is_weighted_mean(node: Expr) -> bool:
+    """Whether a product is divided by the sum of its computed operand."""
+    if not is_map(node, "div") or not is_contraction(node.args[0]) or not isinstance(total := node.args[1], Reduce):
+        return False
+    return total.op == "sum" and total.body in node.args[0].args[0].args and reduces(total.body)
+
+
+def sums_weights(node: Reduce) -> bool:
+    """Whether it sums powers of a product's results that are held in 16 bits, as a second product would round them."""
+    power = node.body.args[1] if is_map(node.body, "where") else node.body
+    return node.op == "sum" and node.operands is not None and is_map(power, "exp2") and reduces(power)
 
 
 def stored_value(operand: Expr) -> Expr:

@@ -223,7 +223,7 @@ def reduce(op: str, axis: Axis, body: Expr, operands: torch.dtype | None = None)
         raise InternalError(f"{op} cannot accumulate in {body.dtype}")
     if axis.size == 0:
         return const(0 if reducer.position else identity(reducer.combine, dtype), dtype)
-    if op != "sum" or not is_map(body, "mul", "div", "cast", "where"):
+    if op != "sum" or not is_map(body, "mul", "div", "cast", "where", "exp2"):
         operands = None
     if operands is not None:
         body = _unrounded(body, operands) if is_map(body, "mul") else body

@@ -67,9 +67,10 @@ def test_saturated_weights_leave_only_float32_noise_in_gradients_that_are_0(comp
     assert max(dq.abs().max(), dk.abs().max()) < 16 * torch.finfo(torch.float32).eps * args[1].abs().max()
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the output has the rounding of the weights in it")
-def test_keys_and_values_that_both_have_large_means(compiled_padded):
-    assert_meets_contract(compiled_padded, padded, hard_inputs(Draw("cpu", 0), 70, 16, key_mean=20, value_mean=50))
+@pytest.mark.parametrize("length", [70, 330])
+def test_keys_and_values_that_both_have_large_means(length):
+    compiled = nautilus.compile(padded, interpret=True, strict=True)
+    assert_meets_contract(compiled, padded, hard_inputs(Draw("cpu", 0), length, 16, key_mean=20, value_mean=50))
 
 
 def test_saved_scores_agree_with_their_saved_maximum():
