@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from nautilus.ir.algebra import Definition, Program, Update
-from nautilus.ir.build import Rewriter, address, fetch, load, widen
+from nautilus.ir.build import Rewriter, address, cast, fetch, load, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
 from nautilus.ir.sizes import Bucket, ceil_div, contiguous_strides
 from nautilus.ir.space import Variant
@@ -123,7 +123,7 @@ def _reading(stored: Mapping[Expr, Tensor]) -> Rewriter:
         if (type(node), node.dtype, len(node.free)) not in kinds:
             return None
         value, axes = canonical(node)
-        return widen(load(stored[value], axes)) if value in stored else None
+        return cast(widen(load(stored[value], axes)), node.dtype) if value in stored else None
 
     return Rewriter(loaded)
 

@@ -31,10 +31,11 @@ def partition(program: Program) -> list[Program | View | Call]:
     flow, inline = planned_storage(*routed(program)), Inliner()
     parts: list[Part] = []
     aliased = set[Tensor]()  # memory that has two names by now
-    for step in flow.steps:
+    for position, step in enumerate(flow.steps):
         if isinstance(step, Update):
             index = tuple(map(inline, step.index))
-            for member in _safe_update(replace(step, index=index, body=inline(step.body), mask=inline(step.mask))):
+            inlined = replace(step, index=index, body=inline(step.body), mask=inline(step.mask))
+            for member in _safe_update(inlined, position):
                 _place(member, parts, aliased, program.bucket, flow.handed_over)
         elif not isinstance(step, Definition):
             parts.append(step)
@@ -106,7 +107,7 @@ def _gains_from_sharing(group: Sequence[Member], step: Member, bucket: Bucket) -
     return _have_in_common(group, step)
 
 
-def _safe_update(step: Update) -> list[Member]:
+def _safe_update(step: Update, position: int) -> list[Member]:
     """Blocks run in any order, so what an update reads of its own target elsewhere is first put aside."""
     axes = axes_of(axis.size for axis in step.axes)
     positional = dict(zip(step.axes, axes, strict=True))
@@ -116,9 +117,7 @@ def _safe_update(step: Update) -> list[Member]:
     for n, part in enumerate(parts):
         reads = [node for node in walk(part) if isinstance(node, Load) and node.tensor == step.tensor]
         if any(node is not own for node in reads):
-            aside = Tensor.dense(
-                f"{step.tensor.name}_next{abs(part.order) % 10**8}", (a.size for a in axes), part.dtype
-            )
+            aside = Tensor.dense(f"{step.tensor.name}_next{position}_{n}", (a.size for a in axes), part.dtype)
             before.append(Definition(aside, part, step.origin))
             parts[n] = load(aside, axes)
     return [*before, replace(step, axes=axes, body=parts[0], mask=parts[1], index=tuple(parts[2:]))]

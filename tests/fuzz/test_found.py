@@ -74,6 +74,51 @@ KEPT = {
         dynamic=False,
         seed=603,
     ),
+    "the same overlapping update, twice": Program(
+        {
+            "x0": Input(shape=(72, 131), dtype=torch.float32, values="offset", layout="dense", seed=114),
+            "x1": Input(shape=(), dtype=torch.int64, values=(-1, 74), layout="dense", seed=115),
+        },
+        (
+            Step(
+                "t0",
+                "~((torch.arange(131, device=device) > torch.arange(72, device=device)[:, None] + 70)"
+                " | (torch.arange(131, device=device) < 2))",
+                False,
+            ),
+            Step("t1", "x0.masked_fill(~t0, -inf)", False),
+            Step("t2", "t1.amax(-1)", False),
+            Step("t3", "t2.narrow(-1, 0, 37)", False),
+            Step("t4", "t2.slice_scatter(t3, -1, 35)", False),
+            Step("t5", "t4.narrow(-1, 0, 37)", False),
+            Step("t6", "t4.slice_scatter(t5, -1, 35)", False),
+            Step("t7", "t6.reshape(1, 72)", False),
+            Step("t8", "torch.arange(72, device=device) < x1", False),
+            Step("t9", "t7.masked_fill(~t8, -inf)", False),
+        ),
+        ("t9",),
+        dynamic=False,
+        seed=114,
+    ),
+    "a misaligned operand that is widened to float64": Program(
+        {
+            "x0": Input(shape=(16, 67), dtype=torch.bfloat16, values="sunken", layout="misaligned", seed=0),
+            "x1": Input(shape=(521, 67), dtype=torch.float64, values="normal", layout="gapped", seed=1),
+            "x2": Input(shape=(521, 16), dtype=torch.float64, values="nan", layout="misaligned", seed=2),
+        },
+        (
+            Step("t0", "x0.to(f64)", True),
+            Step("t1", "t0 @ x1.mT", True),
+            Step("t2", "t1 * 0.2", True),
+            Step("t3", "torch.arange(521, device=device) <= torch.arange(16, device=device)[:, None]", False),
+            Step("t4", "torch.where(t3, t2, -inf)", False),
+            Step("t5", "t4.sigmoid()", True),
+            Step("t6", "t5 @ x2", True),
+        ),
+        ("t6",),
+        dynamic=False,
+        seed=0,
+    ),
 }
 
 
