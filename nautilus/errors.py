@@ -15,3 +15,7 @@ class Unsupported(NautilusError):
 
 class DeviceLost(InternalError):
     """A candidate left the GPU in a state that only a new process can recover from."""
+
+
+class NonePassed(InternalError):
+    """The gate refused every candidate of a region."""

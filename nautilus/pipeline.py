@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from nautilus import codegen, runtime
-from nautilus.errors import NautilusError
+from nautilus.errors import NautilusError, NonePassed
 from nautilus.ir.algebra import Call, Definition, Program, Update, View
+from nautilus.ir.expr import Reduce, walk
 from nautilus.ir.link import link
 from nautilus.ir.space import Piece, Setting, Site, Space
 from nautilus.ir.target import Target
@@ -21,12 +22,14 @@ from nautilus.schedules import targets
 from nautilus.schedules.batches import in_batches
 from nautilus.schedules.crossing import crossed
 from nautilus.schedules.joining import laid_out_for_joining
+from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import partition, region_key
 from nautilus.schedules.resizing import space_at_any_size
 from nautilus.schedules.search import explore
 from nautilus.tuning.builds import Builder
 from nautilus.tuning.efforts import EFFORTS
 from nautilus.tuning.known import decide_untimed
+from nautilus.tuning.ledger import Ledger
 from nautilus.tuning.machine import Gpu, Machine
 from nautilus.tuning.modules import find_module, keep_module, module_key
 from nautilus.tuning.pool import Inline, shared_pool
@@ -98,8 +101,21 @@ def tuned(
         pieces = search(program, setting)
         log.debug("%s: searched in %.2f s", program.name, machine.now() - began)
         tuner = Tuner(pieces, builder, machine, Records(machine.name, setting), EFFORTS[effort], control)
-        decisions = tuner.run(program, args)
-        return Compiled(program, pieces, decisions, link(program, pieces, decisions)), tuner.complete
+        try:
+            decisions = tuner.run(program, args)
+            return Compiled(program, pieces, decisions, link(program, pieces, decisions)), tuner.complete
+        except NonePassed:
+            if not (setting.products == "ieee" and setting.parts and _multiplies_float32(program)):
+                raise
+        log.warning("%s is tuned again, with plain float32 products", program.name)
+        afresh = replace(control, began=None, ledger=Ledger())
+        return tuned(program, replace(setting, parts=False), args, machine, effort, afresh)
+
+
+def _multiplies_float32(program: Program) -> bool:
+    nodes = walk(*(step.body for step in program.steps if isinstance(step, Definition | Update)))
+    sums = (node for node in nodes if isinstance(node, Reduce) and is_contraction(node))
+    return any((node.operands or node.dtype) == torch.float32 for node in sums)
 
 
 def compile_program(program: Program, options: Options, args: Sequence[Any]) -> Callable[..., Any]:

@@ -66,7 +66,7 @@ class _Search:
                     if cut not in chosen and (self.exhaustive or len(self.seen) < MOST_PLANS_BOUNDED):
                         self.offer(variant, chosen | {cut})
             best = min(best, estimate)
-        if self.setting.products == "ieee":
+        if self.setting.products == "ieee" and self.setting.parts:
             for plan in sorted(self.plans, key=self.plans.__getitem__)[:MOST_PLANS_IN_PARTS]:
                 self.consider_parts(plan)
 

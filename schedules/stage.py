@@ -123,7 +123,9 @@ class NestSearch:
 
     def _unsplit(self, layout: Layout) -> Iterator[Family]:
         target = self.setting.target
-        products: FloatProducts = "tf32" if self.setting.products == "tf32" else "tf32x3"
+        products: FloatProducts = self.setting.products
+        if products == "ieee" and self.setting.parts:
+            products = "tf32x3"
 
         fp8 = target.multiplies_fp8 and all(store.tensor.dtype == torch.bfloat16 for store in self.nest.stores)
 
@@ -137,7 +139,8 @@ class NestSearch:
         yield family
         if family.dots and self.bucket.typical(next(iter(layout.roles), family.dots[0].axis).size) < target.matrix_rows:
             yield replace(family, graph=graph(replace(layout, swapped=True)))
-        if self.setting.backend != "triton":
+        plain = any(dot.products == "ieee" and dot.args[0].dtype == torch.float32 for dot in family.dots)
+        if self.setting.backend != "triton" and not plain:  # the CUDA generator's dots are all on the tensor cores
             parts = self.nest, family.graph, self.bucket
             raw = replace(layout, truncating=True)
             whole = graph(raw) if any(dot.products == "leading" for dot in family.dots) else family.graph

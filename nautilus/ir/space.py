@@ -19,6 +19,7 @@ class Setting:
     target: Target
     backend: Literal["auto", "triton", "cuda"] = "auto"
     products: FloatProducts = "ieee"  # the least exact float32 product that PyTorch's matmul precision allows
+    parts: bool = True  # whether an `ieee` product may be put together from narrower ones on the tensor cores
 
 
 @dataclass(frozen=True)

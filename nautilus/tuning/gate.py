@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -19,6 +19,8 @@ from nautilus.tuning.tensors import Draws, Kind, Poisoned, holds_poison
 
 SLACK_FACTOR = 2.5  # how much further than the rough evaluations a row may lie from the exact one
 FLIPPED_SHARE = 0.02  # of rows, where rounding may decide a comparison in a way that neither rough evaluation did
+# One draw may move two rivals alike, such as the top scores of a softmax, and miss that their row is ill-conditioned.
+DRAWS_TO_REFUSE = 6
 REPEATS = {"cuda": 12, "cpu": 1}
 _JUMPS = ("eq", "ne", "lt", "le", "floor", "ceil", "trunc", "round", "floordiv", "truncdiv", "mod", "fmod", "bitcast")
 
@@ -61,6 +63,10 @@ class Expected:
         return missed_infinity | ~(norms(ours - exact) <= limit), (slack > 0.1 * (size + typical)).sum()
 
 
+# Of a step: where its sample lies in its tensor, which of those points it writes, and their values.
+Reference: TypeAlias = tuple[tuple[torch.Tensor, ...], torch.Tensor, Expected]
+
+
 class Gate:
     """Checks functions with the signature of `program`, a region or a stage, on arguments like `args`.
 
@@ -74,19 +80,19 @@ class Gate:
         self._draws = Draws(args, _redrawable(program, nodes))
         self._unit, self._jumps = _unit(self._steps, nodes, products), any(map(_jumps, nodes))
         memory = Memory(program.inputs, args, device)
+        self._doubted: set[Kind] = set()
         self._samples = [sample(_parts(step), step.axes, memory) for step in self._steps]
         try:
             for step in self._steps:
                 _need_distinct_targets(step, memory)
-            self._expected = {kind: list(self._references(kind)) for kind in self._draws}
+            self._expected = {kind: list(self._references(kind, 1)) for kind in self._draws}
         except IndexError as error:
             raise Unsupported(str(error)) from error
 
-    def _references(self, kind: Kind) -> Iterator[tuple[tuple[torch.Tensor, ...], torch.Tensor, Expected]]:
-        """For each step: where its sample lies in its tensor, which of those points it writes, and their values."""
+    def _references(self, kind: Kind, draws: int) -> Iterator[Reference]:
         memory = Memory(self._program.inputs, self._draws[kind], self._device)
         for step, at in zip(self._steps, self._samples, strict=True):
-            evaluators = Exact(memory), Rough(memory, self._unit, 1), Rough(memory, self._unit, -1)
+            evaluators = Exact(memory), *(Rough(memory, self._unit, sign, n) for n in range(draws) for sign in (1, -1))
             exact, *rough = (evaluator.over(step.body, at) for evaluator in evaluators)
             index, mask = (step.index, step.mask) if isinstance(step, Update) else (step.axes, TRUE)
             written = evaluators[0].over(mask, at)
@@ -98,18 +104,29 @@ class Gate:
 
     def complaint(self, function: Callable[..., Any]) -> str | None:
         """What is wrong with the function's results, or None."""
-        for kind, references in self._expected.items():
+        for kind in self._draws:
             args = self._draws[kind]
             with Poisoned():
                 outputs = function(*args)
             values = dict(zip((*self._program.inputs, *self._program.outputs), (*args, *outputs), strict=True))
-            for step, (places, written, expected) in zip(self._steps, references, strict=True):
-                result = values[step.tensor]
+            results = [values[step.tensor] for step in self._steps]
+            for step, result in zip(self._steps, results, strict=True):
                 if isinstance(step, Definition) and holds_poison(result):
                     return f"part of {step.tensor.name} is never written"
-                got = result[places].expand(written.shape) if result.numel() else result
-                if got.numel() and (found := expected.complaint(torch.where(written, got, torch.zeros_like(got)))):
-                    return f"{step.tensor.name} on {kind} inputs: {found}"
+            found = self._difference(kind, results)
+            if found and kind not in self._doubted:
+                self._expected[kind] = list(self._references(kind, DRAWS_TO_REFUSE))
+                self._doubted.add(kind)
+                found = self._difference(kind, results)
+            if found:
+                return found
+        return None
+
+    def _difference(self, kind: Kind, results: Sequence[torch.Tensor]) -> str | None:
+        for step, result, (places, written, expected) in zip(self._steps, results, self._expected[kind], strict=True):
+            got = result[places].expand(written.shape) if result.numel() else result
+            if got.numel() and (found := expected.complaint(torch.where(written, got, torch.zeros_like(got)))):
+                return f"{step.tensor.name} on {kind} inputs: {found}"
         return None
 
     def unsteadiness(self, function: Callable[..., Any]) -> str | None:

@@ -109,18 +109,23 @@ class Rough(Exact):
 
     `unit` is the relative rounding of a term. Two evaluators of opposite `sign` move each value both ways, so between
     them they show how ill-conditioned a result is, and which comparisons and roundings may fall either way.
+    Each `draw` moves the values by the same amounts, in other directions.
 
     Redrawn inputs need not fit one another as a saved maximum fits its scores, so values do reach the ends of their
     range. There the hardware flushes to 0, and a sum may overflow before its scale is applied. One evaluator does both.
     """
 
-    def __init__(self, memory: Memory, unit: float, sign: int) -> None:
+    def __init__(self, memory: Memory, unit: float, sign: int, draw: int) -> None:
         super().__init__(memory, wide=False)
-        self._unit, self._sign = unit, sign
+        self._unit, self._sign, self._salt = unit, sign, 0x5DEECE66D * draw
 
     def _moved(self, value: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
-        """By one to two times `by`, in a direction hashed from the value, since a kernel computes equal terms alike."""
-        chance = (value.float().view(torch.int32).long() * 0x9E3779B1 >> 16 & 0xFFFF) / 0x8000 - 0.99999
+        """By one to two times `by`, in a direction hashed from the value, since a kernel computes equal terms alike.
+
+        The hash takes 40 bits of the fraction: two sums that only round to one float32 need not come out equal.
+        """
+        mixed = ((value.double().view(torch.int64) >> 12) + self._salt) * 0x2545F4914F6CDD1D
+        chance = ((mixed ^ mixed >> 32) * 0x2545F4914F6CDD1D >> 48 & 0xFFFF) / 0x8000 - 0.99999
         return value + self._sign * (chance + chance.sign()) * by.nan_to_num(0, 0, 0)
 
     def _map(self, expr: Map, args: list[torch.Tensor]) -> torch.Tensor:

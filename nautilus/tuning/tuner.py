@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nautilus.errors import DeviceLost, InternalError
+from nautilus.errors import DeviceLost, NonePassed
 from nautilus.ir.algebra import Program, Update
 from nautilus.ir.space import Choice, Decision, Piece, Plan, Space, Stage
 from nautilus.tuning.builds import MOST_SPILL_BYTES, Build, Builder, find_choice, label
@@ -373,7 +373,7 @@ class Tuner:
             self._records.keep(space, self._effort.name if self.complete else "none", trials, winner, winners)
         elif self._went_wrong(space) or self._wrong_plans & set(space.plans):
             self._records.keep(space, "none", trials, None, [])
-            raise InternalError(f"no candidate for {space.program.name} passed its check. This is a bug in Nautilus.")
+            raise NonePassed(f"no candidate for {space.program.name} passed its check. This is a bug in Nautilus.")
         return winner
 
 

@@ -5,14 +5,18 @@ from itertools import count
 import pytest
 import torch
 
-from nautilus import codegen, runtime
+from nautilus import codegen, pipeline, runtime
 from nautilus.codegen.host_support import _allocator
 from nautilus.errors import InternalError
 from nautilus.ir.evaluate import Memory
+from nautilus.tuning import reference
+from nautilus.tuning.builds import Builder
 from nautilus.tuning.gate import Gate
 from nautilus.tuning.inputs import arguments
+from nautilus.tuning.pool import Inline
 from nautilus.tuning.tensors import Poisoned, holds_poison
-from tests.tuning.machines import Searched, Simulated, warps_of, without_last_block
+from nautilus.tuning.tuner import Control
+from tests.tuning.machines import Searched, Simulated, Unbuilt, warps_of, without_last_block
 from tests.workloads import small
 
 
@@ -58,6 +62,33 @@ def test_if_every_candidate_is_wrong_none_is_used(rows):
     with pytest.warns(UserWarning, match="Nautilus dropped"), pytest.raises(InternalError, match="no candidate"):
         rows.tune(Simulated(sabotage=without_last_block))
     assert rows.record().plan is None
+
+
+def test_plain_float32_products_win_if_all_in_parts_are_wrong(monkeypatch):
+    def is_plain(program):
+        return 'input_precision="ieee"' in codegen.module_source(program, interpret=True)
+
+    monkeypatch.setattr(pipeline, "shared_pool", Inline)
+    monkeypatch.setattr(pipeline, "Builder", partial(Builder, job=Unbuilt))
+    searched = Searched(lambda a, b: (a @ b).relu(), torch.randn(128, 128), torch.randn(128, 128))
+    machine = Simulated(sabotage=lambda program: program if is_plain(program) else without_last_block(program))
+    with pytest.warns(UserWarning, match="Nautilus dropped"):
+        compiled, _ = pipeline.tuned(searched.program, searched.setting, searched.args, machine, "quick", Control())
+    assert is_plain(compiled.linked)
+
+
+def test_near_ties_of_huge_scores_pass_in_float32_and_not_in_tf32(monkeypatch):
+    def attention(q, k, v):
+        return (q @ k.mT / 8).softmax(-1) @ v
+
+    def in_tf32(*args):
+        return attention(*((arg.view(torch.int32) + 0x1000 & ~0x1FFF).view(torch.float32) for arg in args))
+
+    monkeypatch.setitem(reference.WORK, "cpu", reference.WORK["cuda"])
+    torch.manual_seed(0)
+    gate = gate_of(attention, *(torch.randn(300, length, 64) for length in (12, 40, 40)))
+    assert gate.complaint(into_empty(attention)) is None
+    assert "rows are wrong" in gate.complaint(into_empty(in_tf32))
 
 
 def softmax(x):
