@@ -19,3 +19,8 @@ class DeviceLost(InternalError):
 
 class NonePassed(InternalError):
     """The gate refused every candidate of a region."""
+
+
+def without_frames(error: NautilusError) -> NautilusError:
+    """A copy that can be kept. A traceback holds every frame of the stack, and so the callers' tensors."""
+    return type(error)(*error.args)

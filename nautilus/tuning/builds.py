@@ -8,7 +8,7 @@ from itertools import chain, islice
 
 from nautilus import codegen
 from nautilus.codegen import Resources
-from nautilus.errors import InternalError, Unsupported
+from nautilus.errors import InternalError, Unsupported, without_frames
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.space import Choice, Decision, Space, Stage
 from nautilus.ir.target import Target
@@ -78,7 +78,7 @@ class Builder:
             except (Unsupported, InternalError) as refusal:
                 level = logging.WARNING if isinstance(refusal, InternalError) else logging.DEBUG
                 log.log(level, "%s of %s cannot be generated: %s", label(choice), stage.program.name, refusal)
-                build.refusal = refusal
+                build.refusal = without_frames(refusal)
         return self._builds[key]
 
     def _submit(self, kernel: Kernel, bucket: Bucket) -> Future[Resources]:
@@ -133,7 +133,7 @@ class Builder:
             try:
                 return Decision(plan, tuple(self.first_working(stage, barred).choice for stage in plan.stages))
             except Unsupported as reason:
-                reasons.append(reason)
+                reasons.append(without_frames(reason))
         raise reasons[0]
 
 

@@ -16,7 +16,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from nautilus.errors import Unsupported
+from nautilus.errors import Unsupported, without_frames
 
 MOST_WORKERS, START_SECONDS, JOB_SECONDS, IDLE_SECONDS = 14, 120.0, 90.0, 120.0
 Job = Callable[[], Any]
@@ -40,7 +40,7 @@ class Inline:
         try:
             future.set_result(job())
         except Unsupported as reason:
-            future.set_exception(reason)
+            future.set_exception(without_frames(reason))
         return future
 
 

@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -92,8 +95,7 @@ class Advisor:
     """Optuna's tree-structured Parzen estimator over the knob steps of one family."""
 
     def __init__(self, grid: Grid, family: str, seed: int) -> None:
-        import optuna  # slow to import, and a short search never gets here
-
+        optuna = _optuna()
         self._grid, self._family, self._told = grid, family, set[str]()
         self._study = quiet_study(sampler=optuna.samplers.TPESampler(n_startup_trials=2, seed=seed))
         self._knobs: dict[str, Any] = {
@@ -103,8 +105,7 @@ class Advisor:
 
     def propose(self, trials: Mapping[str, Trial], taken: Collection[str]) -> str | None:
         """The untried choice nearest to what Optuna asks for."""
-        import optuna
-
+        optuna = _optuna()
         worst = max((trial.us for trial in trials.values() if trial.us), default=1.0)
         for name in [name for name in trials if name not in self._told and trials[name].family == self._family]:
             self._told.add(name)
@@ -116,10 +117,20 @@ class Advisor:
         return self._grid.nearest(self._family, [asked.params[knob] for knob in self._knobs], taken)
 
 
+@cache
+def _optuna() -> Any:
+    """It is slow to import, and a short search never needs it.
+
+    It keeps the errors of its optional imports for good, with each frame of the stack and the tensors in those.
+    So it is imported on a stack of its own.
+    """
+    with ThreadPoolExecutor(1) as apart:
+        return apart.submit(import_module, "optuna").result()
+
+
 def quiet_study(**settings: Any) -> Any:
     """A study, made without the line that Optuna logs."""
-    import optuna
-
+    optuna = _optuna()
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     try:
