@@ -65,7 +65,9 @@ class Ranges:
         low, high = self.of(expr)
         symbolic = not isinstance(self.kernel.blocks, int) and not expr.free
         found = symbolic and affine.bounds(expr, lambda e: (0, self.kernel.blocks - 1) if e is BLOCK else None)
-        return (low, min(high, self._of_size(found[1])[1])) if found else (low, high)
+        if not found:
+            return low, high
+        return max(low, self._of_size(found[0])[0]), min(high, self._of_size(found[1])[1])
 
     def of(self, expr: Expr) -> Range:
         def unknown(node: Expr) -> bool:

@@ -8,11 +8,23 @@ from nautilus.ir.build import Rewriter, const
 from nautilus.ir.expr import Axis, Const, Expr, Map, is_const, is_map
 
 
+def exponent_of(node: Expr, axis: Axis) -> Expr | None:
+    """The x of 2^(c·(x − m)), where c is a positive number and m is the same all along `axis`."""
+    if not is_map(node, "exp2"):
+        return None
+    (power,) = node.args
+    if is_map(power, "mul"):
+        power, scale = sorted(power.args, key=lambda arg: isinstance(arg, Const))
+        if not (isinstance(scale, Const) and 0 < scale.value < math.inf):
+            return None
+    return power.args[0] if is_map(power, "sub") and axis not in power.args[1].free else None
+
+
 def in_padding(expr: Expr, facts: Mapping[Expr, Expr], axis: Axis) -> Expr:
     """`expr` under `facts`, in lanes past the end of `axis`.
 
     A factor that real lanes share cannot spoil a zero: were it not finite, neither would they be. That holds only
-    through sums and products, which no infinity can leave.
+    through sums and products, which no infinity can leave. Nor can a shared term spoil an exponent of −∞.
     """
     assumed = Rewriter(facts.get)
 
@@ -22,7 +34,7 @@ def in_padding(expr: Expr, facts: Mapping[Expr, Expr], axis: Axis) -> Expr:
 
     @cache
     def vanishes(node: Expr) -> bool:
-        if is_const(assumed(node), 0):
+        if is_const(assumed(node), 0) or ((base := exponent_of(node, axis)) and is_const(assumed(base), -math.inf)):
             return True
         if is_map(node, "mul") and node.dtype.is_floating_point:
             return any(vanishes(zero) and harmless(other) for zero, other in (node.args, node.args[::-1]))

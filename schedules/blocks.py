@@ -5,13 +5,13 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from nautilus.ir.build import FALSE, Rewriter, apply, cast, const, joined, substitute, where, widen
+from nautilus.ir.build import FALSE, TRUE, Rewriter, apply, cast, const, joined, substitute, where, widen
 from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, Series, in_order, is_const, is_map, walk
 from nautilus.ir.graph import Fold, Graph, Role, State, earlier
 from nautilus.ir.ops import REDUCERS, identity
 from nautilus.ir.sizes import Bucket, Size, power_of_two_above
 from nautilus.ir.tile import Best, Collapse, Dot, FloatProducts, Inside, Store, Var
-from nautilus.schedules.assume import in_padding
+from nautilus.schedules.assume import exponent_of, in_padding
 from nautilus.schedules.fusion import fuse, position_of
 from nautilus.schedules.nest import Nest, mapped_store
 from nautilus.schedules.ordered import ordered_axes
@@ -58,6 +58,7 @@ class _Builder:
         self.running: set[Reduce] = set()  # the members of the loops that are being built
         self.opened: dict[Reduce, list[tuple[Axis, Expr]]] = {}
         self.loaded: set[Expr] = set()
+        self.lowest: dict[tuple[Expr, Axis], Expr] = {}  # the tiles whose maximum is taken, with −∞ as padding
         self.tiles = Rewriter(self._reduction, self._tiled)
 
     def order(self) -> list[Axis]:
@@ -66,7 +67,7 @@ class _Builder:
 
     def inside(self, expr: Expr) -> Expr:
         padded = (Inside(axis) for axis in in_order(expr.free) if self.roles[axis] != Role.POINT)
-        return joined("and", padded, const(True, torch.bool))
+        return joined("and", padded, TRUE)
 
     def plan_loops(self, roots: list[Expr]) -> None:
         """Give a loop to each reduction that can start once the axes of `roots` are set. Repairs let it join others."""
@@ -210,11 +211,23 @@ class _Builder:
         first, second = map(source_of_leading, pair)
         if first and second:
             products, pair = "leading", (first, second) if self.layout.truncating else pair
-        left, right = (_padded(self.tiles(side), axis, 0) for side in pair)
+        left, right = (self._padded(self.tiles(side), axis, 0) for side in pair)
         return Dot(left, right, const(0, torch.float32), axis, products)
 
     def _collapse(self, reducer: str, axis: Axis, tile: Expr) -> Expr:
-        return Collapse(reducer, axis, _padded(tile, axis, identity(REDUCERS[reducer].combine, tile.dtype)))
+        padded = self._padded(tile, axis, identity(REDUCERS[reducer].combine, tile.dtype))
+        if reducer == "max":
+            self.lowest[tile, axis] = padded
+        return Collapse(reducer, axis, padded)
+
+    def _padded(self, tile: Expr, axis: Axis, neutral: bool | int | float) -> Expr:
+        """Powers of what was padded for its maximum need no mask of their own."""
+        bases = (base for node in walk(tile) if (base := exponent_of(node, axis)))
+        sunk = Rewriter({base: self.lowest[base, axis] for base in bases if (base, axis) in self.lowest}.get)(tile)
+        fitting = (t for t in (tile, sunk) if is_const(in_padding(t, {Inside(axis): FALSE}, axis), neutral))
+        masked = is_map(tile, "where") and is_const(tile.args[2], neutral)
+        shown, value = tile.args[:2] if masked else (TRUE, tile)
+        return next(fitting, None) or where(shown & Inside(axis), value, neutral)
 
     def _size_of(self, axis: Axis) -> int:
         return self.bucket.typical(axis.size)
@@ -222,12 +235,6 @@ class _Builder:
 
 def _fetches(expr: Expr) -> set[Expr]:
     return {node for node in walk(expr) if isinstance(node, Fetch)}
-
-
-def _padded(tile: Expr, axis: Axis, neutral: bool | int | float) -> Expr:
-    if is_const(in_padding(tile, {Inside(axis): FALSE}, axis), neutral):
-        return tile
-    return where(Inside(axis), tile, neutral)
 
 
 def _pieces(node: Reduce) -> list[Size]:

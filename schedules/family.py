@@ -228,7 +228,10 @@ class Family:
             "skip": any(seen.needed is not TRUE for seen in self.visibility.values()),
             "longest_first": bool(self.uneven),
         }
-        return {knob: [0, 1] if knob == "skip" else [1, 0] for knob, matters in wanted.items() if matters}
+        found = {knob: [0, 1] if knob == "skip" else [1, 0] for knob, matters in wanted.items() if matters}
+        if any(not isinstance(axis.size, int) for axis in self.uneven):
+            found["longest_first"] = [1]  # any other order is even only at some lengths
+        return found
 
     def _may_overhang(self, axis: Axis, knobs: Mapping[str, list[int]]) -> bool:
         return not isinstance(axis.size, int) or axis.size % knobs[self.knob_of(axis)][-1] != 0

@@ -11,6 +11,7 @@ from nautilus.ir.tile import BLOCK
 from nautilus.schedules.family import MEMBER, Family
 
 BAND = 16  # tiles of one axis that neighbouring blocks cover, so that both operands of a product stay in the cache
+SECTION_BYTES = 24 << 20  # about what the cache keeps of data that all processors read
 
 
 def block_starts(
@@ -43,15 +44,17 @@ def block_starts(
     twin, total = paired[0] if pairs else None, product(counts.values())
     counts |= {twin: pairs} if twin and pairs else {}
     rest: Expr = BLOCK // 2 if twin else BLOCK
+    if knobs.get("longest_first") and family.uneven == {fastest_first[-1]}:
+        *fastest_first, uneven = fastest_first
+        others = product(counts[axis] for axis in fastest_first)
+        rest, numbers[uneven] = _in_sections(rest, others, counts[uneven], _section(family, uneven, others, knobs))
     plane = [axis for axis in fastest_first[:2] if axis in family.matrix_axes and size(counts[axis]) > 1]
     band = BAND // 2 if twin else BAND
     if len(plane) == 2 and size(counts[plane[0]]) > band:
         area = product(counts[axis] for axis in plane)
-        numbers, rest = (
-            dict(zip(plane, _banded(rest % area, counts[plane[0]], counts[plane[1]], band), strict=True)),
-            rest // area,
-        )
-    for axis in fastest_first[len(numbers) :]:
+        numbers |= dict(zip(plane, _banded(rest % area, counts[plane[0]], counts[plane[1]], band), strict=True))
+        rest //= area
+    for axis in (axis for axis in fastest_first if axis not in numbers):
         numbers[axis] = const(0) if counts[axis] == 1 else rest % counts[axis]
         rest //= counts[axis]
     if twin:
@@ -63,6 +66,23 @@ def block_starts(
         elif axis in family.uneven:  # the longest loops start first
             numbers[axis] = last - number
     return total, {axis: numbers[axis] * tiles[axis] for axis in axes}
+
+
+def _section(family: Family, uneven: Axis, others: Size, knobs: Mapping[str, int]) -> int | None:
+    """Of the blocks that have one tile of `uneven`, how many have operands that stay in the cache together."""
+    size, team = family.bucket.typical, family.team(knobs)
+    shared = {node.tensor for node in family.graph.nodes if isinstance(node, Fetch) and uneven not in node.free}
+    sections = ceil_div(sum(size(tensor.span) * tensor.dtype.itemsize for tensor in shared), SECTION_BYTES)
+    return int(ceil_div(ceil_div(size(others), team), sections) * team) if sections > 1 else None
+
+
+def _in_sections(place: Expr, others: Size, tiles: Size, section: int | None) -> tuple[Expr, Expr]:
+    """Each section goes through its tiles the other way from the next, so neighbouring blocks have like work."""
+    if section is None:
+        return place % others, place // others % tiles
+    other, tile = _banded(place, others, tiles, section)
+    later = (ceil_div(others, section) - 1) - place // (section * tiles)
+    return other % others, apply("where", apply("eq", later % 2, 0), tile, (tiles - 1) - tile) % tiles
 
 
 def _banded(place: Expr, rows: Size, columns: Size, band: int) -> tuple[Expr, Expr]:

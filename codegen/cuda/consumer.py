@@ -9,15 +9,18 @@ The assembler waits for it as early as it likes, unless `overlap` is 2.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+import torch
+
 from nautilus.codegen.cuda.arrange import accumulates, product_of, read_by
+from nautilus.codegen.cuda.edges import within_edges
 from nautilus.codegen.cuda.exponents import with_offsets
-from nautilus.codegen.cuda.forms import Forms, Slot
+from nautilus.codegen.cuda.forms import Forms, Place, Slot
 from nautilus.codegen.cuda.instructions import Product
 from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, GROUP_THREADS, Layout, Ring
 from nautilus.codegen.cuda.registers import RegisterWriter
 from nautilus.codegen.cuda.scalars import NARROW, Vocabulary
 from nautilus.codegen.cuda.staging import store_by_copy
-from nautilus.ir.expr import Axis, Expr, is_const, is_map
+from nautilus.ir.expr import Axis, Expr, Map, is_const, is_map
 from nautilus.ir.tile import Assign, Check, Dot, Enter, Loop, Statement, Store, Var, statements
 
 
@@ -58,6 +61,9 @@ class Consumer(RegisterWriter):
             last = max((n for n, statement in enumerate(body) if isinstance(statement, Loop)), default=0)
             found |= {s.var for s in body[:last] if isinstance(s, Assign) and is_map(s.value, "cast")}
         return {var for var in found - operands if var.dtype in NARROW and len(self.kernel.span(var)) == 2}
+
+    def map(self, node: Map, place: Place) -> str:
+        return (node.dtype == torch.bool and within_edges(self, node, place)) or super().map(node, place)
 
     def write(self) -> None:
         self._body(self.kernel.body, takes_turns=False)
