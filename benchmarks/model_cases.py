@@ -74,6 +74,9 @@ def bert(batch: int, tokens: int, device: str, dtype: torch.dtype, **settings: A
 
 def classifier(name: str, batch: int, device: str, dtype: torch.dtype, **settings: Any) -> Case:
     model = build(transformers.AutoModelForImageClassification, name, device, dtype, num_labels=1000, **settings)
+    # Untrained, a batch norm multiplies by 0.999995. Fused into a sum, that rounds every tie down.
+    for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        torch.nn.init.uniform_(norm.weight, 0.5, 1.0, torch.Generator(device).manual_seed(2))
     side = getattr(model.config, "image_size", 224)
 
     def step(pixels: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ GENERATOR_KNOBS = (
     "stream",
     "overlap",
     "turns",
+    "relay",
     "lazy",
     "offsets",
     "cluster",

@@ -1,22 +1,24 @@
 """Families for the CUDA generator, whose blocks have one warp that copies and others that multiply, and their cost."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from nautilus.ir.expr import Axis, Expr, Fetch, Tensor, is_map, walk
 from nautilus.ir.graph import Role
-from nautilus.ir.sizes import power_of_two_above
+from nautilus.ir.sizes import ceil_div, power_of_two_above
 from nautilus.ir.strides import contiguous_axis, is_aligned
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running
 from nautilus.schedules.cost import EARLY_LAUNCH_US, Array, Model
 from nautilus.schedules.family import LARGEST_MATRIX, CudaFamily
 
-GROUP_ROWS, LONGEST_PROMOTED = 64, 128
+GROUP_ROWS, LONGEST_PROMOTED, DEPTH = 64, 128, 16
+BETWEEN_POWERS = (96, 160, 192, 224)  # more widths of a tile, one of which may fill the last round of blocks
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +27,7 @@ class Specialised(CudaFamily):
 
     `lazy` lets a reference lag, `narrow` rounds a product that waits for another, and `cluster` blocks share their
     loads. Blocks persist if `run` gives them tiles in runs. `offsets` scales and centres an exponent in one step.
+    With `relay`, each warpgroup has blocks of its own, and ends one while the other multiplies.
     """
 
     label: ClassVar = "cuda groups"
@@ -61,12 +64,13 @@ class Specialised(CudaFamily):
         for axis in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP):
             name = self.knob_of(axis)
             promoted = any(dot.axis is axis and self.promotes(dot) for dot in self.dots)
-            found[name] = [size for size in found[name] if size <= (LONGEST_PROMOTED if promoted else LARGEST_MATRIX)]
+            sizes = sorted({*found[name], *self._other_widths(axis)})
+            found[name] = [size for size in sizes if size <= (LONGEST_PROMOTED if promoted else LARGEST_MATRIX)]
         found[self.row.name] = [
             size for size in (64, 128, 256) if size <= max(self.covering_tile(self.row), GROUP_ROWS)
         ]
         found["warps"] = [4, 8]
-        found["stages"] = [2, 3, 4, 6, 8] if len(found["stages"]) > 1 else [2]
+        found["stages"] = [2, 3, 4, 5, 6, 8] if len(found["stages"]) > 1 else [2]
         one_sided = any(
             (seen.visible.first is None) != (seen.visible.last is None) for seen in self.visibility.values()
         )
@@ -75,6 +79,8 @@ class Specialised(CudaFamily):
         found["peel"] = [1]
         if not any(seen.visible.bounded for seen in self.visibility.values()):
             found["cluster"] = [1, 2]
+        if self.only_multiplies:
+            found["relay"] = [0, 1]
         if self.waiting:
             found["narrow"] = [0, 1]
         if self.late_sums:
@@ -84,6 +90,28 @@ class Specialised(CudaFamily):
         if self.rounds_powers:
             found["offsets"] = [1, 0]
         return found
+
+    def _other_widths(self, axis: Axis) -> list[int]:
+        """Columns need no power of two. These include the narrowest tiles that cover the axis in as few steps."""
+        masked = any(seen.visible.bounded for seen in self.visibility.values())
+        alike = (other for other in self.graph.roles if self.knob_of(other) == self.knob_of(axis))
+        if masked or not all(any(other in dot.free for dot in self.dots) for other in alike):
+            return []
+        size, unit = self.bucket.largest(axis.size), DEPTH if self.graph.roles[axis] == Role.LOOP else 2 * DEPTH
+        snug = (math.ceil(size / math.ceil(size / most) / unit) * unit for most in (128, 256) if size)
+        return [*snug, *(width for width in BETWEEN_POWERS if width < size)]
+
+    def tile(self, axis: Axis, knobs: Mapping[str, Any]) -> Any:
+        if self.graph.roles.get(axis) == Role.WHOLE and axis in self.matrix_axes:
+            return max(ceil_div(self.bucket.largest(axis.size), DEPTH), 1) * DEPTH
+        return super().tile(axis, knobs)
+
+    @cached_property
+    def only_multiplies(self) -> bool:
+        """Whether a block has one loop, which does nothing but add up products of stored tiles."""
+        steps = {self.graph.steps[state.var] for fold in self.graph.live_folds for state in fold.states}
+        plain = all(isinstance(dot.args[0], Fetch) and not self.promotes(dot) for dot in self.dots)
+        return plain and steps == set(self.dots) and len(self.nesting) == 1 and not self.split
 
     def promotes(self, step: Expr) -> bool:
         return super().promotes(step) or (isinstance(step, Dot) and step.args[0].dtype.itemsize == 1)
@@ -111,11 +139,15 @@ class SpecialisedModel(Model):
         super().__init__(family, {**knobs, "tma": 1}, target)
         self.specialised = family
         self.groups, self.cluster = knobs["warps"] // 4, knobs.get("cluster", 1)
+        self.relay = np.equal(knobs.get("relay", 0), 1)
+        self.sharers = np.where(self.relay, 1, self.groups)  # the warpgroups that work on one block
         self.staged = {side for side in self.operands if isinstance(side, Fetch)}
         pairs_up = (self.steps[family.row] % 2 == 0) & (knobs["run"] < 2) & (self.groups == 2)
         self.invalid = self.invalid | ((knobs["run"] > 1) & (knobs.get("longest_first", 0) == 1))
         self.invalid = self.invalid | ((self.walk > 1) & (self.cluster > 1))
-        self.invalid = self.invalid | (self.tiles[family.row] < GROUP_ROWS * self.groups)
+        self.invalid = self.invalid | (self.tiles[family.row] < GROUP_ROWS * self.sharers)
+        in_turn = (knobs["turns"] == 1) & (knobs["run"] == 1) & (self.blocks > target.processors)
+        self.invalid = self.invalid | (self.relay & ~in_turn)
         self.invalid = self.invalid | ((self.cluster > 1) & ~pairs_up) | ((knobs["turns"] == 1) & (self.groups == 1))
 
     def registers(self) -> Array:
@@ -127,13 +159,13 @@ class SpecialisedModel(Model):
             if node in states or (isinstance(node, Dot) and (node not in sums or self.family.promotes(node)))
         )
         held = held + sum(
-            self.elements(side) / 2 * (self.knobs.get("overlap", 1) > 0)
+            self.elements(side) * 0.6 * (self.knobs.get("overlap", 1) > 0)
             for side in self.operands
             if side not in self.staged
         )
         early = (s.var for inner in self.family.waiting.values() for fold in inner[:-1] for s in fold.states)
         held = held - sum(map(self.elements, early)) / 2 * self.knobs.get("narrow", 0)
-        own = held / self.threads + 36
+        own = held / (128 * self.sharers) + 36
         return np.where(self.groups == 2, np.where(own <= 232, 252, 256), own)
 
     def shared_bytes(self) -> Array:
@@ -146,9 +178,15 @@ class SpecialisedModel(Model):
                 if row in fetch.free
                 else 1
             )
-            by_loop[loops] = by_loop.get(loops, 0) + self.elements(fetch) * real * fetch.dtype.itemsize * self.copies(
-                fetch
-            )
+            along = contiguous_axis(fetch.offset)
+            if along and self.graph.roles[along] == Role.WHOLE:  # in whole spans
+                real = (
+                    real
+                    * min(power_of_two_above(self.tiles[along]), ceil_div(self.tiles[along], 64) * 64)
+                    / self.tiles[along]
+                )
+            held = self.elements(fetch) * real * fetch.dtype.itemsize * self.copies(fetch)
+            by_loop[loops] = by_loop.get(loops, 0) + held
         total = total + sum(by_loop.values())
         for *early, last in self.family.waiting.values():  # inner loops with equal tiles use the same slots
             for fold in early:
@@ -167,6 +205,8 @@ class SpecialisedModel(Model):
         turns, overlap = self.knobs["turns"], np.interp(self.knobs.get("overlap", 0), (0, 1, 2), (0, 1, 0.97))
         overlap = np.maximum(overlap, (self.walk > 1) * (self.groups == 2))
         together = np.where(self.groups == 2, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
+        if self.specialised.only_multiplies:  # a block's arithmetic can only meet the next block's products
+            return np.where(self.relay, 0.95 - 1.5 / np.maximum(self.blocks_each(), 2), 0.3 * together)
         return together + 0.04 * self.knobs.get("lazy", 0) + 0.03 * self.knobs.get("offsets", 0)
 
     def start_us(self) -> Array:
@@ -174,7 +214,7 @@ class SpecialisedModel(Model):
         return np.where(self.knobs["run"] > 0, 0.3, super().start_us())
 
     def between_blocks_us(self) -> Array:
-        return np.where(self.knobs["run"] > 0, 0.4, 1.8) + 0.5 * (self.cluster > 1)
+        return (np.where(self.knobs["run"] > 0, 0.4, 1.8) + 0.5 * (self.cluster > 1)) * np.where(self.relay, 0.3, 1)
 
     def blocks_each(self) -> Array:
         run = np.maximum(self.knobs["run"], 1) * self.walk

@@ -191,6 +191,19 @@ def arranged(kernel: Kernel) -> Kernel:
     return replace(kernel, body=_Arranger(kernel).body(kernel.body, in_loop=False))
 
 
+def tiles_last(kernel: Kernel) -> Kernel:
+    """Values that only the end of a kernel reads are made after its loops, and so take no registers during them."""
+    last = max((n for n, s in enumerate(kernel.body, 1) if isinstance(s, Loop)), default=0)
+    kept: list[Statement] = []
+    moved: list[Statement] = []
+    for statement in reversed(kernel.body[:last]):
+        passed = list(statements(tuple(kept)))
+        free = isinstance(statement, Assign) and all(isinstance(s, Loop) or _commute(statement, s) for s in passed)
+        movable = free and isinstance(statement, Assign) and kernel.span(statement.var) and not product_of(statement)
+        (moved if movable else kept).insert(0, statement)
+    return replace(kernel, body=(*kept, *moved, *kernel.body[last:]))
+
+
 def loads_first(kernel: Kernel) -> Kernel:
     """Each load as early as it can be, so that all of a step's are in flight together."""
 

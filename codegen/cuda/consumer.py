@@ -13,11 +13,13 @@ import torch
 
 from nautilus.codegen.cuda.arrange import accumulates, product_of, read_by
 from nautilus.codegen.cuda.edges import within_edges
+from nautilus.codegen.cuda.epilogue import Epilogue
 from nautilus.codegen.cuda.exponents import with_offsets
-from nautilus.codegen.cuda.forms import Forms, Place, Slot
+from nautilus.codegen.cuda.forms import Form, Forms, Place, Slot
 from nautilus.codegen.cuda.instructions import Product
 from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, GROUP_THREADS, Layout, Ring
 from nautilus.codegen.cuda.registers import RegisterWriter
+from nautilus.codegen.cuda.runs import Run
 from nautilus.codegen.cuda.scalars import NARROW, Vocabulary
 from nautilus.codegen.cuda.staging import store_by_copy
 from nautilus.ir.expr import Axis, Expr, Map, is_const, is_map
@@ -46,12 +48,13 @@ class _Late:
 class Consumer(RegisterWriter):
     def __init__(self, words: Vocabulary, forms: Forms, layout: Layout) -> None:
         super().__init__(words, forms)
-        self.layout, self.threads = layout, GROUP_THREADS * layout.groups
+        self.layout, self.threads = layout, GROUP_THREADS * layout.sharers
         self.products: dict[Product, None] = {}
         self.waiting = self._waiting_out_a_loop()
         self.flights: list[_Flight] = []
         self.known: set[object] = set()  # the variables declared, tiles taken and operands packed in this scope
-        self.turns = bool(self.kernel.knobs.get("turns")) and layout.groups == 2
+        self.turns = layout.relays or (bool(self.kernel.knobs.get("turns")) and layout.groups == 2)
+        self.piece: dict[Axis, tuple[str, int]] = {}  # along each axis, its number and its registers
 
     def _waiting_out_a_loop(self) -> set[Var]:
         """The rounded products that are made just before a loop, and so are best held packed."""
@@ -65,14 +68,61 @@ class Consumer(RegisterWriter):
     def map(self, node: Map, place: Place) -> str:
         return (node.dtype == torch.bool and within_edges(self, node, place)) or super().map(node, place)
 
+    def each(self, form: Form, run: Run | None = None) -> str:
+        if not self.piece:
+            return super().each(form, run)
+        heads = []
+        for axis, count in self.counts(form, run).items():
+            number, registers = self.piece[axis]
+            own = registers // (run.length if run and run.axis is axis else 1)
+            heads.append(f"PIECE({self.counter(axis)}, {number}, {own}, {count}) ")
+        return "".join(heads)
+
     def write(self) -> None:
-        self._body(self.kernel.body, takes_turns=False)
+        if epilogue := Epilogue.of(self.layout):
+            self._in_pieces(epilogue)
+        else:
+            self._body(self.kernel.body, takes_turns=False)
+
+    def _in_pieces(self, end: Epilogue) -> None:
+        row, blocks, (piece, other) = self.layout.row, self.layout.row_blocks, map(self.words.names.fresh, "pq")
+        pieces = {row: ("m", 2), end.column: ("s", end.width // 4)}
+
+        def at(number: str) -> str:
+            return f"const int m = {number} % {blocks}, s = {number} / {blocks};"
+
+        def load(condition: str) -> None:
+            with self.braces(f"EACH({other}, {end.pieces}) if ({condition})"):
+                self.line(at(other), *loads)
+
+        self._statements(end.opening, takes_turns=False)
+        self.piece, loads = pieces, []
+        for statement in end.loads:
+            once = "" if row in statement.var.axes else "if (m == 0) "
+            once += "" if end.column in statement.var.axes else "if (s == 0) "
+            self.assign(statement.var, statement.value, is_new=True)
+            loads.append(once + self.lines.pop().lstrip())  # which leaves its declaration
+        load(f"{other} < {end.early}")
+        self.piece = {}
+        self._statements(end.product, takes_turns=False)
+        self.piece = pieces
+        with self.braces(f"EACH({piece}, {end.pieces})"):
+            before = f"({piece} ? {end.ahead(f'({piece} - 1)')} : {end.early})"
+            load(f"{other} >= {before} && {other} < {end.ahead(piece)}")
+            self.line(at(piece))
+            self._statements(end.rest, takes_turns=False)
 
     def _body(
         self, body: Sequence[Statement], takes_turns: bool, late: Sequence[_Late] = (), behind: bool = False
     ) -> None:
         """One scope. If it is `behind`, the `late` sums of the step before are still to be issued."""
         outer, self.known = self.known, set(self.known)
+        self._statements(body, takes_turns, late, behind)
+        self.known = outer
+
+    def _statements(
+        self, body: Sequence[Statement], takes_turns: bool, late: Sequence[_Late] = (), behind: bool = False
+    ) -> None:
         postponed = {entry.statement.var: entry for entry in late}
         held = {s.var for s in body if isinstance(s, Assign) and s.var in self.layout.rings}
         held -= {dot.args[1] for s in body if (dot := product_of(s)) and isinstance(s, Assign) and s.var in postponed}
@@ -100,7 +150,6 @@ class Consumer(RegisterWriter):
                 self._statement(statement, releases)
             place += len(run)
         self._wait(self.flights)
-        self.known = outer
 
     def _opening(self, body: Sequence[Statement], postponed: dict[Var, _Late]) -> int:
         """Where the loads and products at the head of a step end."""
@@ -131,7 +180,7 @@ class Consumer(RegisterWriter):
         elif isinstance(statement, Enter):
             self.enter(statement)
         elif isinstance(statement, Store) and statement in self.layout.staged_stores:
-            store_by_copy(self, statement, self.layout)
+            store_by_copy(self, statement, self.layout, bool(self.piece))
         elif isinstance(statement, Store):
             self.store(statement)
         elif isinstance(statement, Check):
@@ -220,7 +269,9 @@ class Consumer(RegisterWriter):
             b, right_across = self._matrix(right, self.layout.rings[dot.args[1]], dot.axis)
             a, left_across = ", ".join(f"{left}[2 * m + {n % 2}][2 * k + {n // 2}]" for n in range(4)), False
             if staged:
-                a, left_across = self._matrix(left, staged, dot.axis, f"group * {blocks} + m")
+                a, left_across = self._matrix(
+                    left, staged, dot.axis, "m" if self.layout.relays else f"group * {blocks} + m"
+                )
             columns = self.kernel.tiles[self.layout.survey.sides(dot)[1]]
             product = Product(columns, dot.args[0].dtype, staged is None, left_across, right_across)
             self.products[product] = None
@@ -281,6 +332,8 @@ class Consumer(RegisterWriter):
         first, test, step = self.loop_parts(loop)
         at, start, tile = self.name(loop.axis), self.text(loop.start), self.kernel.tiles[loop.axis]
         lead = f"{start} + {(self.kernel.knobs['stages'] // 2 - 1) * tile}"
+        if self.layout.relays:  # the other starts once the last step is under way
+            lead = f"({self.text(loop.stop)} - 1) / {tile} * {tile}"
         rings = [self.layout.rings[s.var] for s in loop.body if isinstance(s, Assign) and s.var in self.layout.rings]
         outer, self.known = self.known, set(self.known)
         self.line(f"{first};", *["named_wait(1 + group, 256);"] * staggers)

@@ -23,14 +23,15 @@ Form: TypeAlias = tuple[tuple[Axis, bool], ...]  # each tiled axis, and whether 
 class Spread:
     """For each bit of an index in a tile, lowest first: the bit of the thread's number that gives it.
 
-    None stands for the next bit of the register's number.
+    None stands for the next bit of the register's number. A tile that is no power of two lacks the `unused` last ones.
     """
 
     bits: tuple[int | None, ...]
+    unused: int = 0
 
     @property
     def registers(self) -> int:
-        return 1 << self.bits.count(None)
+        return (1 << self.bits.count(None)) - self.unused
 
     @property
     def run(self) -> int:

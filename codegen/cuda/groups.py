@@ -1,6 +1,6 @@
 """Kernels in which one warp feeds warpgroups: shared memory, the two roles, and a block's loop over its tiles."""
 
-from nautilus.codegen.cuda.arrange import arranged
+from nautilus.codegen.cuda.arrange import arranged, tiles_last
 from nautilus.codegen.cuda.consumer import Consumer
 from nautilus.codegen.cuda.forms import Forms
 from nautilus.codegen.cuda.frame import Frame
@@ -16,7 +16,7 @@ PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
 
 
 def frame(kernel: Kernel, bucket: Bucket) -> Frame:
-    layout = Layout(Ranges(arranged(kernel), bucket))
+    layout = Layout(Ranges(tiles_last(arranged(kernel)), bucket))
     words = Vocabulary(layout.ranges, layout.spreads())
     for ring in layout.distinct_rings:
         ring.name = words.names.fresh(f"{ring.staged.transfer.descriptor.tensor.name}_ring")
@@ -42,7 +42,7 @@ def _set_up(out: Writer, layout: Layout) -> None:
     with out.braces("if (threadIdx.x == 0)"):
         out.line(*(f"prefetch_map({name});" for p, name in out.words.parameters.items() if isinstance(p, Descriptor)))
         out.line(
-            *(f"{ring.name}.init({layout.groups * GROUP_THREADS});" for ring in layout.distinct_rings),
+            *(f"{ring.name}.init({layout.sharers * GROUP_THREADS});" for ring in layout.distinct_rings),
             "publish_shared();",
         )
     out.line("cluster_sync();" if layout.cluster > 1 else "__syncthreads();", "follow_previous_kernel();")
@@ -71,5 +71,15 @@ def _roles(out: Writer, layout: Layout, producer: Producer, consumer: Consumer) 
             out.line(f"u32 staging = base + {layout.staging_offset} + {own}, stores = 0;")
         out.line(*["if (group == 1) named_arrive(1, 256);"] * consumer.turns)
         with out.braces(blocks):
+            if layout.relays:
+                _pass_over(out, layout)
             out.line(*consumer.lines)
         out.line(*["if (lane == 0) copies_have_written();"] * bool(layout.staged_stores), *leave)
+
+
+def _pass_over(out: Writer, layout: Layout) -> None:
+    loop = layout.relayed
+    tile = layout.kernel.tiles[loop.axis]
+    steps = f"({out.text(loop.stop)} + {tile - 1}) / {tile}"
+    with out.braces("if (turn % 2 != group)"):
+        out.line(*(f"{ring.name}.pass_over({steps});" for ring in layout.rings.values()), "continue;")

@@ -4,8 +4,10 @@ One axis gives the rows of every product, and is spread over the consumers' warp
 tiled axis is a column axis, spread over four lanes. An accumulator is then already laid out as the next left operand.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from nautilus.codegen.cuda.arrange import product_of
 from nautilus.codegen.cuda.forms import Forms, Spread
@@ -16,7 +18,7 @@ from nautilus.codegen.ranges import Ranges
 from nautilus.codegen.survey import Survey
 from nautilus.errors import Unsupported
 from nautilus.ir.build import Rewriter
-from nautilus.ir.expr import Axis, Expr, Fetch, walk
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, is_const, walk
 from nautilus.ir.sizes import exact_quotient, power_of_two_above
 from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Loop, Statement, Store, When, expressions, statements
 
@@ -32,14 +34,11 @@ class Staged:
     transfer: Transfer
     lines: int
     width: int
+    span_bytes: int
 
     @property
     def element_bytes(self) -> int:
         return self.transfer.descriptor.tensor.dtype.itemsize
-
-    @property
-    def span_bytes(self) -> int:
-        return min(self.element_bytes * self.width, WIDEST_SPAN)
 
     @property
     def span_width(self) -> int:
@@ -47,7 +46,7 @@ class Staged:
 
     @property
     def spans(self) -> int:
-        return self.width // self.span_width
+        return -(-self.width // self.span_width)
 
     @property
     def span_stride(self) -> int:
@@ -96,7 +95,9 @@ class Layout:
             raise Unsupported("the producer cannot follow a branch on data")
         self.row = row
         self.groups, self.cluster = self.knobs["warps"] // 4, self.knobs.get("cluster", 1)
-        self.row_blocks, left_over = divmod(self.kernel.tiles[self.row], GROUP_ROWS * self.groups)
+        self.relays = bool(self.knobs.get("relay"))
+        self.sharers = 1 if self.relays else self.groups  # the warpgroups that work on one block
+        self.row_blocks, left_over = divmod(self.kernel.tiles[self.row], GROUP_ROWS * self.sharers)
         if self.groups not in (1, 2) or left_over:
             raise Unsupported(f"{self.kernel.tiles[self.row]} rows cannot be shared by {self.knobs['warps']} warps")
         self.rings: dict[Expr, Ring] = {}
@@ -107,15 +108,33 @@ class Layout:
         self._allocate()
 
     def spreads(self) -> dict[tuple[Axis, bool], Spread]:
-        rows = (2, 3, 4, None, 5, 6, *[None] * (self.row_blocks.bit_length() - 1), *[7] * (self.groups - 1))
+        rows = (2, 3, 4, None, 5, 6, *[None] * (self.row_blocks.bit_length() - 1), *[7] * (self.sharers - 1))
         found = {(self.row, True): Spread(rows)}
         for axis, tile in self.kernel.tiles.items():
             if tile > 1 and axis is not self.row:
                 if tile < 8:
                     raise Unsupported(f"{axis.name} is too short to lie beside a product")
-                spare = [None] * (tile.bit_length() - 4)
-                found |= {(axis, False): Spread((None, 0, 1, *spare)), (axis, True): Spread((2, 3, 4, *spare))}
+                whole = power_of_two_above(tile)
+                spare = [None] * (whole.bit_length() - 4)
+                found[axis, False] = Spread((None, 0, 1, *spare), (whole - tile) // 4)
+                found[axis, True] = Spread((2, 3, 4, *spare), (whole - tile) // 8)
         return found
+
+    def span_bytes(self, axis: Axis, element_bytes: int) -> int:
+        """The widest span that divides a tile. The last may overhang if the axis ends, since no copy goes past that."""
+        tile = self.kernel.tiles[axis]
+        covers = tile >= self.ranges.bucket.largest(axis.size)
+        return math.gcd(element_bytes * (power_of_two_above(tile) if covers else tile), WIDEST_SPAN)
+
+    @cached_property
+    def relayed(self) -> Loop:
+        """The loop whose steps a warpgroup passes over when the block is the other's."""
+        loop, *others = [s for s in self.every if isinstance(s, Loop)] or [None]
+        if loop and not others and self.streams(loop) and self.groups == 2:
+            own = {s.var for s in loop.body if isinstance(s, Assign)}
+            if own >= self.rings.keys() and is_const(loop.start, 0) and isinstance(loop.stop, Const):
+                return loop
+        raise Unsupported("warpgroups take blocks in turn only around one loop of products")
 
     @property
     def distinct_rings(self) -> list[Ring]:
@@ -174,7 +193,11 @@ class Layout:
             lines = min(lines, max(power_of_two_above(self.ranges.bucket.largest(self.row.size)), 8))
         if lines > MOST_LINES:
             raise Unsupported(f"the copy engine cannot move {lines} lines at once")
-        return Staged(found, lines, self.kernel.tiles[found.columns])
+        return self._in_spans(found, lines)
+
+    def _in_spans(self, found: Transfer, lines: int) -> Staged:
+        span_bytes = self.span_bytes(found.columns, found.descriptor.tensor.dtype.itemsize)
+        return Staged(found, lines, self.kernel.tiles[found.columns], span_bytes)
 
     def _pair_shares(self, found: Transfer) -> bool:
         """Whether blocks 2n and 2n + 1 load this tile at the same steps of the same loops."""
@@ -200,7 +223,7 @@ class Layout:
         found = transfer(store.tensor, store.offset, store.mask, self.ranges, store=True)
         if found is None or found.rows is not self.row or self.kernel.tiles[found.columns] < DEPTH:
             return None
-        return Staged(found, WARP_ROWS, self.kernel.tiles[found.columns])
+        return self._in_spans(found, WARP_ROWS)
 
     def _allocate(self) -> None:
         # The tensor cores read 64 lines even of a shorter tile, so those come first, with something after them.

@@ -7,17 +7,20 @@ from nautilus.codegen.cuda.registers import RegisterWriter
 from nautilus.ir.tile import Store
 
 
-def store_by_copy(out: RegisterWriter, store: Store, layout: Layout) -> None:
-    """Each warp swizzles a span of its 16 rows into shared memory, and has the copy engine take it from there."""
+def store_by_copy(out: RegisterWriter, store: Store, layout: Layout, in_piece: bool) -> None:
+    """Each warp swizzles a span of its 16 rows into shared memory, and has the copy engine take it from there.
+
+    If `in_piece`, the caller goes through the blocks of rows m and the spans s.
+    """
     staged, rows = layout.staged_stores[store], out.words.spreads[layout.row, True]
     span, steps = staged.span_bytes, staged.span_bytes // 2 // DEPTH
-    with out.braces(f"EACH(m, {layout.row_blocks}) EACH(s, {staged.spans})"):
+    with out.braces("" if in_piece else f"EACH(m, {layout.row_blocks}) EACH(s, {staged.spans})"):
         out.line(
             f"const u32 to = staging + stores++ % {STAGING_SLOTS} * {WARP_ROWS * WIDEST_SPAN};",
             f"if (lane == 0) copies_have_read<{STAGING_SLOTS - 1}>();",
             "__syncwarp();",
         )
-        with out.braces(f"EACH(k, {steps})"):
+        with out.braces(f"EACH(k, {steps}) if (s * {steps} + k < {staged.width // DEPTH})"):
             columns = (Slot(False, f"(s * {steps} + k) * 4 + n / 2 * 2 + {end}") for end in (0, 1))
             ends = ({layout.row: Slot(True, "2 * m + n % 2"), staged.transfer.columns: at} for at in columns)
             out.line(

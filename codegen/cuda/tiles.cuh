@@ -2,6 +2,7 @@
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #define INF __uint_as_float(0x7f800000)
 
+#define PIECE(i, number, count, all) EACH(k, count) if (const int i = number * count + k; i < all)
 #define SHARE(i, count, warps) EACH(s, (count + warps - 1) / warps) if (const int i = s * warps + warp; count % warps == 0 || i < count)
 
 template <class T> DEVICE T select(bool first, T a, T b) { return first ? a : b; }  // both are computed, so no lane branches
@@ -122,6 +123,7 @@ template <int SLOTS, int BYTES, int BLOCKS, int TEAM> struct Ring {
     barrier_wait(full(slot), lap);
     return advance();
   }
+  DEVICE void pass_over(u32 count) { lap ^= (slot + count) / SLOTS % 2, oldest = slot = (slot + count) % SLOTS; }
   DEVICE void release() {
     if (TEAM == 32) __syncwarp();
     if (threadIdx.x % TEAM < BLOCKS) BLOCKS == 1 ? barrier_arrive(empty(oldest)) : barrier_arrive_at(empty(oldest), threadIdx.x % TEAM);

@@ -215,7 +215,8 @@ Statement: TypeAlias = Enter | Assign | Store | Check | Loop | When
 class Kernel:
     """`blocks` runs of `body`. They are independent, but for `Across` among neighbours that the axis `team` numbers.
 
-    `tiles` gives each axis its tile size, a power of two, in the order in which a tile's dimensions are laid out.
+    `tiles` gives each axis its tile size, in the order in which a tile's dimensions are laid out. It is a power of two,
+    or for the columns of a CUDA product a multiple of 16.
     Axes and variables have distinct identifiers as names. A variable or axis first set in a loop ends with the loop.
     `knobs` is for the generator: `warps`, `stages`, `tma` (1 to use the copy engine for the accesses that fit it),
     `early` (1 to start up while the previous kernel ends), and those that each family describes.

@@ -61,7 +61,8 @@ def check_kernel(kernel: Kernel) -> None:
     """Raise InternalError, naming the first rule that `kernel` breaks."""
     checker = _Checker(kernel)
     for axis, tile in kernel.tiles.items():
-        checker.need(tile == power_of_two_above(tile), f"the tile of {axis.name}, {tile}, is not a power of two")
+        fits = tile == power_of_two_above(tile) or (kernel.backend == "cuda" and tile % 16 == 0)
+        checker.need(fits, f"the tile of {axis.name}, {tile}, is not a power of two")
     named: set[Axis | Var] = {*kernel.tiles, *(s.var for s in statements(kernel.body) if isinstance(s, Assign))}
     checker.need(len({value.name for value in named}) == len(named), "two axes or variables share a name")
     checker.body(kernel.body, {BLOCK})

@@ -35,6 +35,11 @@ def exact_gelu(a, b):
     return torch.nn.functional.gelu(a @ b.T * 4)
 
 
+def with_residual(a, b, bias, residual, scale):
+    before = torch.nn.functional.linear(a, b, bias)
+    return before, before.relu() * scale + residual
+
+
 def wide_product(a, b):
     return (a @ b.T).float() * 0.5
 
@@ -65,6 +70,11 @@ def _in_fp8(d):
 
 def _in_half(inputs):
     return lambda d: [tensor.half() for tensor in inputs(d)]
+
+
+def _with_residual(d):
+    x, weight = _linear(500, 1096, 328)(d)
+    return x, weight.T.contiguous().T, d.normal(328), d.normal(500, 328, dtype=torch.float32), d.normal(500, 1)
 
 
 def _linear(rows, depth, columns):
@@ -105,6 +115,10 @@ CASES = {
         lambda d: (*_linear(500, 1096, 136)(d), d.normal(136)),
         *(128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
     ),
+    "relay": (with_residual, _with_residual, 128, 192, FAST | {"stages": 3, "run": 1, "cluster": 2, "relay": 1}),
+    "relay_narrow": (exact_gelu, _linear(190, 1096, 296), 64, 96, FAST | {"stages": 5, "run": 1, "relay": 1}),
+    "pieces": (with_residual, _with_residual, 128, 160, FAST | {"run": 0}),
+    "snug": (suite.attention, qkv(1, 1, 1, 130, 280, 112), 128, 144, FAST | {"run": 1}),
     "erf": (exact_gelu, _linear(70, 1096, 50), 64, 64, PLAIN),
     "transposed": (transposed_product, lambda d: (d.normal(1100, 136), d.weight(1100, 72)), 128, 64, FAST | {"run": 1}),
     "wide_result": (wide_product, _linear(70, 1096, 50), 64, 64, PLAIN),
@@ -140,6 +154,8 @@ def scheduled(fn, args, rows, tile, knobs):
             own, key=lambda c: (("split" in c.knobs) != ("split" in knobs), not any(k[0] == "j" for k in c.knobs))
         )
         tiles = {name: tile for name in choice.knobs if name[0] in "ij"} | {next(iter(choice.knobs)): rows}
+        if "relay" in choice.knobs:
+            tiles |= {"j0": 64, "relay": 0}
         wanted = {name: value for name, value in knobs.items() if name != "split" or name in choice.knobs}
         return replace(choice, knobs={**choice.knobs, "cluster": 1, "longest_first": 0, **tiles, **wanted})
 
