@@ -129,8 +129,8 @@ class Layout:
     @cached_property
     def relayed(self) -> Loop:
         """The loop whose steps a warpgroup passes over when the block is the other's."""
-        loop, *others = [s for s in self.every if isinstance(s, Loop)] or [None]
-        if loop and not others and self.streams(loop) and self.groups == 2:
+        loops = [s for s in self.every if isinstance(s, Loop)]
+        if len(loops) == 1 and self.streams(loop := loops[0]) and self.groups == 2:
             own = {s.var for s in loop.body if isinstance(s, Assign)}
             if own >= self.rings.keys() and is_const(loop.start, 0) and isinstance(loop.stop, Const):
                 return loop
