@@ -16,13 +16,14 @@ from nautilus.codegen.triton.code import Code, Dims, call, constant, infix, sele
 from nautilus.errors import InternalError
 from nautilus.ir.affine import Linear, linear
 from nautilus.ir.build import TRUE
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_const, walk
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_const, is_map, walk
 from nautilus.ir.ops import arithmetic_type
 from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.tile import Best, Collapse, Dot, Inside, Running, Store, Var
 
 _LONGEST_OPERAND = 72  # a longer one gets a line of its own
 _LONGEST_FP8_SUM = 128
+_SHORTEST_RUN = 16
 
 
 @dataclass
@@ -199,7 +200,38 @@ class Printer:
             descriptor, corner = self._corner(copy)
             reshape = f".reshape{copy.descriptor.box[-2:]}" if copy.leading else ""
             return Code(f"{descriptor}.load({corner}){reshape}", tensor.dtype, (copy.rows, copy.columns))
-        dims = self.dims(node.free)
+        quotient = self._shared_by_lanes(node) if self.survey.dots else None
+        return self._repeated(node, quotient) if quotient else self._load(node)
+
+    def _shared_by_lanes(self, node: Fetch) -> Expr | None:
+        """The `axis // n` through which alone a load varies along an axis, as that of a block's scale does."""
+        form = linear(node.offset)
+        for atom in (atom for atom in form.terms if is_map(atom, "floordiv")):
+            axis, run = atom.args
+            if isinstance(axis, Axis) and isinstance(run, Const) and isinstance(run.value, int):
+                whole = run.value >= _SHORTEST_RUN and self.kernel.tiles[axis] % run.value == 0
+                alone = axis not in form.without(atom).expr().free | node.mask.free
+                if whole and alone and self.ranges.starts_on(axis, run.value):
+                    return atom
+        return None
+
+    def _repeated(self, node: Fetch, quotient: Expr) -> Code:
+        """Loaded once for each run of lanes. Triton would load every lane, and stage an operand piecemeal."""
+        axis, run = quotient.args
+        assert isinstance(axis, Axis) and isinstance(run, Const)
+        count, dtype, printed = self.kernel.tiles[axis] // run.value, self.held(quotient), self._printed
+        runs, start = Code(f"tl.arange(0, {count})", torch.int32, (axis,)).to(dtype), self.scope.starts[axis]
+        if start.number != 0:
+            runs = infix(infix(start, "//", constant(run.value, start.dtype)).to(dtype), "+", runs)
+        self._printed = {quotient: runs}
+        few, self._printed = self.named(self._load(node)), printed
+        shape, at = [self.kernel.tiles[own] for own in few.dims], few.dims.index(axis)
+        apart = ", ".join([":"] * (at + 1) + ["None"] + [":"] * (len(shape) - at - 1))
+        wide = *shape[:at], count, run.value, *shape[at + 1 :]
+        return Code(f"tl.broadcast_to({few.text}[{apart}], {wide}).reshape({tuple(shape)})", few.dtype, few.dims)
+
+    def _load(self, node: Fetch) -> Code:
+        tensor, dims = node.tensor, self.dims(node.free)
         arguments = [self._address(tensor, node.offset, dims)]
         if node.mask is not TRUE:
             arguments += [self.operand(node.mask).along(dims).text, "0.0" if tensor.dtype.is_floating_point else "0"]

@@ -41,3 +41,16 @@ def test_a_loop_with_no_product_asks_for_its_loads_to_be_pipelined(device):
     schedule = link(program, pieces, {space: replace(decision, choices=choices)})
     assert "async_copy" in codegen.build(schedule.kernels[0], schedule.bucket, DEFAULT, listings=True).listings["ttgir"]
     torch.testing.assert_close(loaded(schedule, device)(x.to(device))[0].cpu(), x.logsumexp(-1))
+
+
+def test_a_blocks_scale_is_loaded_once_beside_a_product(device):
+    def scaled(x, codes, scales):
+        return x @ (codes.unflatten(-1, (-1, 16)) * scales[..., None]).flatten(-2).T
+
+    args = {"x": torch.randn(70, 256).half(), "codes": torch.randn(60, 256).half(), "scales": torch.rand(60, 16).half()}
+    schedules = (schedule for _, schedule in every_family(*searched(scaled, list(args.values()))))
+    repeating = [schedule for schedule in schedules if ":, None], (" in codegen.module_source(schedule)]
+    assert repeating
+    for schedule in repeating[:3]:
+        (got,) = loaded(schedule, device)(*(args[value.name].to(device) for value in schedule.inputs))
+        torch.testing.assert_close(got.cpu(), scaled(**args), atol=3e-2, rtol=1e-2)
