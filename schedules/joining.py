@@ -1,12 +1,11 @@
 """Temporaries that are only joined into one tensor get the strides of their slices, so that linking needs no copy."""
 
-from collections import Counter
 from dataclasses import replace
 
-from nautilus.ir.algebra import Call, Definition, Program, View
+from nautilus.ir.algebra import Call, Program, View
 from nautilus.ir.build import Rewriter
 from nautilus.ir.expr import Load, Tensor
-from nautilus.ir.slices import as_slices, is_renaming
+from nautilus.ir.slices import private_joins
 from nautilus.ir.strides import VECTOR_BYTES
 from nautilus.schedules.regions import region_of
 
@@ -15,17 +14,10 @@ SHORTEST_LINE = 128  # bytes of a slice that lie together
 
 
 def laid_out_for_joining(parts: list[Part], whole: Program) -> list[Part]:
-    reads = (tensor for part in parts for tensor in (part.inputs if isinstance(part, Program) else part.reads))
-    readers = Counter([*whole.outputs, *reads])
-    made = {tensor for part in parts if isinstance(part, Program) for tensor in part.outputs}
-    views = {part.tensor: part.base for part in parts if isinstance(part, View) and is_renaming(part)}
     moved: dict[Tensor, Tensor] = {}
-    for step in (part.steps[0] for part in parts if isinstance(part, Program) and len(part.steps) == 1):
-        slices = as_slices(step) if isinstance(step, Definition) else {}
-        homes = {tensor: views.get(tensor, tensor) for tensor in slices}
-        private = all(readers[tensor] == readers[home] == 1 and home in made for tensor, home in homes.items())
-        if private and all(_is_handy(*place) for place in slices.values()):
-            moved |= {t: replace(t, strides=slices[own][0].strides) for own, home in homes.items() for t in (own, home)}
+    for _, slices in private_joins(parts, whole):
+        if all(_is_handy(own.placed, own.offset) for own in slices):
+            moved |= {t: replace(t, strides=own.placed.strides) for own in slices for t in (own.tensor, own.home)}
     return [_with_strides(part, moved, whole) for part in parts] if moved else parts
 
 

@@ -1,15 +1,14 @@
 """Joining the tile programs of stages and regions into one."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.utils._pytree import tree_map
 
-from nautilus.ir.algebra import Call, Definition, Program, View, fresh_name, names_in
+from nautilus.ir.algebra import Call, Program, View, fresh_name, names_in
 from nautilus.ir.expr import Tensor
-from nautilus.ir.slices import as_slices, is_renaming
+from nautilus.ir.slices import Slice, private_joins
 from nautilus.ir.space import Decision, Piece, Site, Space
 from nautilus.ir.tile import Allocate, HostStep, Launch, TileProgram
 
@@ -26,31 +25,23 @@ def link(program: Program, pieces: Sequence[Piece], decisions: Mapping[Space, De
     regions = {space: lower_region(space, decision) for space, decision in decisions.items()}
     taken = names_in(program.inputs, program.steps)
     steps: list[HostStep] = []
-    readers = Counter([*program.outputs, *(tensor for piece in pieces for tensor in _reads(piece))])
+    parts = [piece.program if isinstance(piece, Site) else piece for piece in pieces]
+    joins: dict[Any, list[Slice]] = dict(private_joins(parts, program))
     for piece in pieces:
-        if isinstance(piece, Site) and _joins_in_place(piece.program, steps, readers):
-            continue
-        steps += _placed(regions[piece.space], piece.program, taken) if isinstance(piece, Site) else [piece]
+        if not isinstance(piece, Site):
+            steps.append(piece)
+        elif not any(_joins_in_place(out, joins[out], steps) for out in piece.program.outputs if out in joins):
+            steps += _placed(regions[piece.space], piece.program, taken)
     return _with_steps(program, steps)
 
 
-def _reads(piece: Piece) -> Sequence[Any]:
-    return piece.program.inputs if isinstance(piece, Site) else piece.reads
-
-
-def _joins_in_place(region: Program, steps: list[HostStep], readers: Counter[Any]) -> bool:
-    """If a region only joins temporaries that lie as its slices do, has `steps` write those into its result."""
-    (step, *others) = region.steps
-    slices = as_slices(step) if isinstance(step, Definition) and not others else {}
-    views = {view.tensor: view.base for view in steps if isinstance(view, View) and is_renaming(view)}
-    homes = {tensor: views.get(tensor, tensor) for tensor in slices}
-    private = (readers[tensor] == readers[home] == 1 and Allocate(home) in steps for tensor, home in homes.items())
-    if not slices or not all(private) or any(placed != tensor for tensor, (placed, _) in slices.items()):
+def _joins_in_place(result: Tensor, slices: Sequence[Slice], steps: list[HostStep]) -> bool:
+    """If the temporaries lie as their slices do, has `steps` write them into the result."""
+    if not all(own.placed == own.tensor and Allocate(own.home) in steps for own in slices):
         return False
-    (result,) = step.writes
-    places = [steps.index(Allocate(home)) for home in homes.values()]
-    for place, (tensor, home) in zip(places, homes.items(), strict=True):
-        steps[place] = View(home, result, slices[tensor][1])
+    places = [steps.index(Allocate(own.home)) for own in slices]
+    for place, own in zip(places, slices, strict=True):
+        steps[place] = View(own.home, result, own.offset)
     steps.insert(min(places), Allocate(result))
     return True
 

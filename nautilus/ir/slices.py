@@ -1,16 +1,40 @@
 """Definitions that only put other tensors side by side, and how those would lie as slices of the result."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from nautilus.ir.affine import linear
-from nautilus.ir.algebra import Definition, View
+from nautilus.ir.algebra import Call, Definition, Program, View
 from nautilus.ir.build import address
 from nautilus.ir.expr import Axis, Const, Expr, Load, Tensor, is_map
 from nautilus.ir.sizes import Size, normal
 
 
-def as_slices(step: Definition) -> dict[Tensor, tuple[Tensor, int]]:
+@dataclass(frozen=True)
+class Slice:
+    """A joined `tensor`, which its region writes as `home`. In the result it lies as `placed`, from `offset` on."""
+
+    tensor: Tensor
+    home: Tensor
+    placed: Tensor
+    offset: int
+
+
+def private_joins(parts: Sequence[Program | View | Call], whole: Program) -> Iterator[tuple[Tensor, list[Slice]]]:
+    """The result and the slices of each region that only joins what other regions make for it alone."""
+    reads = (tensor for part in parts for tensor in (part.inputs if isinstance(part, Program) else part.reads))
+    readers = Counter([*whole.outputs, *reads])
+    made = {tensor for part in parts if isinstance(part, Program) for tensor in part.outputs}
+    views = {part.tensor: part.base for part in parts if isinstance(part, View) and _is_renaming(part)}
+    for step in (part.steps[0] for part in parts if isinstance(part, Program) and len(part.steps) == 1):
+        if isinstance(step, Definition):
+            slices = [Slice(tensor, views.get(tensor, tensor), *place) for tensor, place in _as_slices(step).items()]
+            if slices and all(readers[own.tensor] == readers[own.home] == 1 and own.home in made for own in slices):
+                yield step.tensor, slices
+
+
+def _as_slices(step: Definition) -> dict[Tensor, tuple[Tensor, int]]:
     """For each joined tensor: itself with the strides of its slice, and where that starts. Empty for any other step."""
     seam = step.body.args[0] if is_map(step.body, "where") else step.body
     axis = seam.args[0] if is_map(seam, "lt") else None
@@ -31,7 +55,7 @@ def as_slices(step: Definition) -> dict[Tensor, tuple[Tensor, int]]:
     return found if len(found) == len(parts) > 1 else {}
 
 
-def is_renaming(view: View) -> bool:
+def _is_renaming(view: View) -> bool:
     return view.offset == 0 and replace(view.tensor, name=view.base.name) == view.base
 
 
