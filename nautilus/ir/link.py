@@ -26,11 +26,11 @@ def link(program: Program, pieces: Sequence[Piece], decisions: Mapping[Space, De
     taken = names_in(program.inputs, program.steps)
     steps: list[HostStep] = []
     parts = [piece.program if isinstance(piece, Site) else piece for piece in pieces]
-    joins: dict[Any, list[Slice]] = dict(private_joins(parts, program))
+    joins = dict(private_joins(parts, program))
     for piece in pieces:
         if not isinstance(piece, Site):
             steps.append(piece)
-        elif not any(_joins_in_place(out, joins[out], steps) for out in piece.program.outputs if out in joins):
+        elif not any(out in joins and _joins_in_place(out, joins[out], steps) for out in piece.program.steps[0].writes):
             steps += _placed(regions[piece.space], piece.program, taken)
     return _with_steps(program, steps)
 
