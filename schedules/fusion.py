@@ -7,7 +7,7 @@ from functools import lru_cache
 import sympy
 import torch
 
-from nautilus.ir.build import apply, cast, const, joined, replace, substitute, where, widen
+from nautilus.ir.build import TRUE, apply, cast, const, joined, replace, substitute, where, widen
 from nautilus.ir.expr import Axis, Const, Expr, Map, Reduce, is_const, is_map, outside_reductions, walk
 from nautilus.ir.graph import Fold, State, earlier
 from nautilus.ir.ops import LOG2_E, OPERATORS, REDUCERS, identity
@@ -23,11 +23,11 @@ class _NoRepair(Exception):
     """The summand has no repair, or none that is safe in floating point."""
 
 
-def position_of(best: Expr, value: Expr, axis: Axis) -> Expr:
+def position_of(best: Expr, value: Expr, axis: Axis, wanted: Expr = TRUE) -> Expr:
     """The index where `value` is `best` or NaN, and NOWHERE elsewhere: its minimum is eager's argmax or argmin."""
     narrow = isinstance(axis.size, int) and axis.size < NOWHERE
     dtype = torch.int32 if narrow else torch.int64
-    return where(_attains(value, best), cast(axis, dtype), identity("min", dtype))
+    return where(wanted & _attains(value, best), cast(axis, dtype), identity("min", dtype))
 
 
 def _attains(value: Expr, best: Expr) -> Expr:
@@ -73,9 +73,12 @@ class _Monoid:
             self.results[member] = _Summand(self, body, member.operands).accumulate(sums_weights(member))
         elif REDUCERS[member.op].position:
             best = self.declare(REDUCERS[member.op].combine, body)
-            term = position_of(best, body, self.axis)
+            stands = _attains(earlier(best), best)
+            # While an earlier best stands so does its position, and a tile need not be searched.
+            unset = apply("eq", earlier(best), identity(REDUCERS[member.op].combine, best.dtype))
+            term = position_of(best, body, self.axis, ~stands | unset)
             first = self.declare("min", term)
-            kept = where(_attains(earlier(best), best), earlier(first), identity("min", term.dtype))
+            kept = where(stands, earlier(first), identity("min", term.dtype))
             self.carry("min", term, kept, None, True)
             self.results[member] = cast(first, torch.int64)
         else:

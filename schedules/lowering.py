@@ -26,6 +26,7 @@ GENERATOR_KNOBS = (
     "overlap",
     "turns",
     "relay",
+    "hold",
     "lazy",
     "offsets",
     "cluster",

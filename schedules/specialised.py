@@ -14,10 +14,11 @@ from nautilus.ir.sizes import ceil_div, power_of_two_above
 from nautilus.ir.strides import contiguous_axis, is_aligned
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running
-from nautilus.schedules.cost import EARLY_LAUNCH_US, Array, Model
+from nautilus.schedules.cost import EARLY_LAUNCH_US, Array, Model, largest
 from nautilus.schedules.family import LARGEST_MATRIX, CudaFamily
 
 GROUP_ROWS, LONGEST_PROMOTED, DEPTH = 64, 128, 16
+HANDOVER_US = 0.06
 BETWEEN_POWERS = (96, 160, 192, 224)  # more widths of a tile, one of which may fill the last round of blocks
 
 
@@ -28,6 +29,7 @@ class Specialised(CudaFamily):
     `lazy` lets a reference lag, `narrow` rounds a product that waits for another, and `cluster` blocks share their
     loads. Blocks persist if `run` gives them tiles in runs. `offsets` scales and centres an exponent in one step.
     With `relay`, each warpgroup has blocks of its own, and ends one while the other multiplies.
+    `hold` keeps in registers the left operands that no loop changes.
     """
 
     label: ClassVar = "cuda groups"
@@ -66,10 +68,10 @@ class Specialised(CudaFamily):
             promoted = any(dot.axis is axis and self.promotes(dot) for dot in self.dots)
             sizes = sorted({*found[name], *self._other_widths(axis)})
             found[name] = [size for size in sizes if size <= (LONGEST_PROMOTED if promoted else LARGEST_MATRIX)]
-        found[self.row.name] = [
-            size for size in (64, 128, 256) if size <= max(self.covering_tile(self.row), GROUP_ROWS)
+        found[self.row.name] = list(range(GROUP_ROWS, min(self.covering_tile(self.row), 256) + 1, GROUP_ROWS)) or [
+            GROUP_ROWS
         ]
-        found["warps"] = [4, 8]
+        found["warps"] = [4, 8, 12]
         found["stages"] = [2, 3, 4, 5, 6, 8] if len(found["stages"]) > 1 else [2]
         one_sided = any(
             (seen.visible.first is None) != (seen.visible.last is None) for seen in self.visibility.values()
@@ -81,6 +83,8 @@ class Specialised(CudaFamily):
             found["cluster"] = [1, 2]
         if self.only_multiplies:
             found["relay"] = [0, 1]
+        if self.steady:
+            found["hold"] = [0, 1]
         if self.waiting:
             found["narrow"] = [0, 1]
         if self.late_sums:
@@ -105,6 +109,13 @@ class Specialised(CudaFamily):
         if self.graph.roles.get(axis) == Role.WHOLE and axis in self.matrix_axes:
             return max(ceil_div(self.bucket.largest(axis.size), DEPTH), 1) * DEPTH
         return super().tile(axis, knobs)
+
+    @cached_property
+    def steady(self) -> set[Expr]:
+        """The stored left operands that every step of a loop multiplies again."""
+        loops = {*self.nesting, self.walked}
+        lefts = (dot.args[0] for dot in self.dots if dot.args[1].free & loops)
+        return {left for left in lefts if isinstance(left, Fetch) and left.free.isdisjoint(loops)}
 
     @cached_property
     def only_multiplies(self) -> bool:
@@ -142,11 +153,11 @@ class SpecialisedModel(Model):
         self.relay = np.equal(knobs.get("relay", 0), 1)
         self.sharers = np.where(self.relay, 1, self.groups)  # the warpgroups that work on one block
         self.staged = {side for side in self.operands if isinstance(side, Fetch)}
-        pairs_up = (self.steps[family.row] % 2 == 0) & (knobs["run"] < 2) & (self.groups == 2)
+        pairs_up = (self.steps[family.row] % 2 == 0) & (knobs["run"] < 2) & (self.groups > 1)
         self.invalid = self.invalid | ((knobs["run"] > 1) & (knobs.get("longest_first", 0) == 1))
         self.invalid = self.invalid | ((self.walk > 1) & (self.cluster > 1))
-        self.invalid = self.invalid | (self.tiles[family.row] < GROUP_ROWS * self.sharers)
-        in_turn = (knobs["turns"] == 1) & (knobs["run"] == 1) & (self.blocks > target.processors)
+        self.invalid = self.invalid | ~np.isin(self.tiles[family.row] / (GROUP_ROWS * self.sharers), (1, 2, 4))
+        in_turn = (self.groups == 2) & (knobs["turns"] == 1) & (knobs["run"] == 1) & (self.blocks > target.processors)
         self.invalid = self.invalid | (self.relay & ~in_turn)
         self.invalid = self.invalid | ((self.cluster > 1) & ~pairs_up) | ((knobs["turns"] == 1) & (self.groups == 1))
 
@@ -163,10 +174,12 @@ class SpecialisedModel(Model):
             for side in self.operands
             if side not in self.staged
         )
+        held = held + sum(map(self.elements, self.specialised.steady)) * 0.45 * self.knobs.get("hold", 0)
         early = (s.var for inner in self.family.waiting.values() for fold in inner[:-1] for s in fold.states)
         held = held - sum(map(self.elements, early)) / 2 * self.knobs.get("narrow", 0)
         own = held / (128 * self.sharers) + 36
-        return np.where(self.groups == 2, np.where(own <= 232, 252, 256), own)
+        shared_out = 504 // np.maximum(self.groups, 2)  # with the producer's, these fill a processor
+        return np.where(self.groups > 1, np.where(own <= 480 // np.maximum(self.groups, 2) - 8, shared_out, 256), own)
 
     def shared_bytes(self) -> Array:
         total: Array = self.threads * 128 * any(s.tensor.dtype.itemsize == 2 for s in self.graph.stores)
@@ -199,12 +212,20 @@ class SpecialisedModel(Model):
         return moved if self.specialised.row in offset.free else moved / self.cluster
 
     def matrix_share(self, rows: Array, columns: Array) -> Array:
-        return 1.08 / (1 + 5 / columns) / np.maximum((GROUP_ROWS + columns) / (1.8 * columns), 1)
+        holds = self.knobs.get("hold", 0)
+        from_shared = (GROUP_ROWS * (1 - holds) + columns) / (1.8 * columns)
+        return (1.08 + 0.01 * holds) / (1 + 5 / columns) / np.maximum(from_shared, 1)
+
+    def matrix_us(self) -> Array:
+        """The tensor cores idle for a moment in each step that hands them a computed operand."""
+        steps = largest(self.repeats(*dot.args[:2]) for dot in self.specialised.late_sums)
+        return super().matrix_us() + HANDOVER_US * steps
 
     def hidden_share(self, warps: Array) -> Array:
         turns, overlap = self.knobs["turns"], np.interp(self.knobs.get("overlap", 0), (0, 1, 2), (0, 1, 0.97))
-        overlap = np.maximum(overlap, (self.walk > 1) * (self.groups == 2))
-        together = np.where(self.groups == 2, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
+        overlap = np.maximum(overlap, (self.walk > 1) * (self.groups > 1))
+        together = np.where(self.groups > 1, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
+        together = together + (0.9 - together) * 0.5 * (self.groups == 3)
         if self.specialised.only_multiplies:  # a block's arithmetic can only meet the next block's products
             return np.where(self.relay, 0.95 - 1.5 / np.maximum(self.blocks_each(), 2), 0.3 * together)
         return together + 0.04 * self.knobs.get("lazy", 0) + 0.03 * self.knobs.get("offsets", 0)

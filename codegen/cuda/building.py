@@ -37,7 +37,10 @@ class _Job:
             int(re.findall(p, log)[0]) for p in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
         )
         # Warps that ask for more registers than the block was given would wait for ever.
-        if "take_registers<2" in kernel.source and registers != self.target.registers // kernel.threads // 8 * 8:
+        if (
+            re.search(r"take_registers<\d", kernel.source)
+            and registers != self.target.registers // kernel.threads // 8 * 8
+        ):
             raise Unsupported(f"{self.name} starts with {registers} registers, too few to share out")
         listings = {"log": log, "sass": _disassembled(binary)} if self.listings else {}
         return Resources(registers, spilled, kernel.shared_bytes, listings)

@@ -21,8 +21,9 @@ from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, GROUP_THREADS, Layou
 from nautilus.codegen.cuda.registers import RegisterWriter
 from nautilus.codegen.cuda.runs import Run
 from nautilus.codegen.cuda.scalars import NARROW, Vocabulary
-from nautilus.codegen.cuda.staging import store_by_copy
+from nautilus.codegen.cuda.staging import load_operand, store_by_copy
 from nautilus.ir.expr import Axis, Expr, Map, is_const, is_map
+from nautilus.ir.sizes import power_of_two_above
 from nautilus.ir.tile import Assign, Check, Dot, Enter, Loop, Statement, Store, Var, statements
 
 
@@ -48,12 +49,13 @@ class _Late:
 class Consumer(RegisterWriter):
     def __init__(self, words: Vocabulary, forms: Forms, layout: Layout) -> None:
         super().__init__(words, forms)
-        self.layout, self.threads = layout, GROUP_THREADS * layout.sharers
+        self.layout, self.threads = layout, power_of_two_above(GROUP_THREADS * layout.sharers)
         self.products: dict[Product, None] = {}
         self.waiting = self._waiting_out_a_loop()
         self.flights: list[_Flight] = []
         self.known: set[object] = set()  # the variables declared, tiles taken and operands packed in this scope
-        self.turns = layout.relays or (bool(self.kernel.knobs.get("turns")) and layout.groups == 2)
+        self.turns = layout.relays or (bool(self.kernel.knobs.get("turns")) and layout.groups > 1)
+        self.pass_turn = f"named_arrive(1 + (group + 1) % {layout.groups}, 256);"
         self.piece: dict[Axis, tuple[str, int]] = {}  # along each axis, its number and its registers
 
     def _waiting_out_a_loop(self) -> set[Var]:
@@ -138,7 +140,7 @@ class Consumer(RegisterWriter):
                 if behind:
                     self._issue_late(late)
                 if takes_turns:
-                    self.line("named_arrive(2 - group, 256);")
+                    self.line(self.pass_turn)
             releases = [self.layout.rings[var] for var, user in last_use.items() if any(user is s for s in run)]
             if isinstance(statement, Loop):
                 self._loops([s for s in run if isinstance(s, Loop)], releases, staggers)
@@ -230,7 +232,10 @@ class Consumer(RegisterWriter):
 
     def _operands(self, dot: Dot) -> tuple[str, str]:
         left, right = dot.args[:2]
-        return self._taken(left) if left in self.layout.rings else self._packed(left), self._taken(right)
+        return self._packed(left) if self._in_registers(left) else self._taken(left), self._taken(right)
+
+    def _in_registers(self, operand: Expr) -> bool:
+        return operand not in self.layout.rings or operand in self.layout.held
 
     def _packed(self, operand: Expr) -> str:
         assert isinstance(operand, Var)
@@ -238,7 +243,10 @@ class Consumer(RegisterWriter):
         if pairs not in self.known:
             self.known.add(pairs)
             self._declare_pairs(pairs, operand)
-            self._pack(pairs, operand)
+            if operand in self.layout.held:
+                load_operand(self, pairs, self._taken(operand), self.layout.rings[operand].staged, self.layout)
+            else:
+                self._pack(pairs, operand)
         return pairs
 
     def _declare_pairs(self, pairs: str, operand: Expr) -> None:
@@ -265,7 +273,8 @@ class Consumer(RegisterWriter):
     def _issue(self, products: Sequence[tuple[Var, Dot, str, str]]) -> _Flight:
         flight, lines = _Flight([result for result, *_ in products], []), []
         for result, dot, left, right in products:
-            blocks, sums, staged = self.layout.row_blocks, self._array(result), self.layout.rings.get(dot.args[0])
+            blocks, sums = self.layout.row_blocks, self._array(result)
+            staged = None if self._in_registers(dot.args[0]) else self.layout.rings[dot.args[0]]
             b, right_across = self._matrix(right, self.layout.rings[dot.args[1]], dot.axis)
             a, left_across = ", ".join(f"{left}[2 * m + {n % 2}][2 * k + {n // 2}]" for n in range(4)), False
             if staged:
@@ -311,7 +320,7 @@ class Consumer(RegisterWriter):
         inner = {s.var for loop in loops for s in statements(loop.body) if isinstance(s, Assign)}
         for dot in (dot for loop in loops for s in statements(loop.body) if (dot := product_of(s))):
             for operand in (operand for operand in dot.args[:2] if operand not in inner):
-                self._taken(operand) if operand in self.layout.rings else self._packed(operand)
+                self._packed(operand) if self._in_registers(operand) else self._taken(operand)
         with self.braces(""):
             if self._late_sums(loops[0]):
                 self._overlapped(loops, releases)
@@ -331,7 +340,7 @@ class Consumer(RegisterWriter):
         """If it `staggers`, one warpgroup keeps some steps ahead, so that its arithmetic meets the other's products."""
         first, test, step = self.loop_parts(loop)
         at, start, tile = self.name(loop.axis), self.text(loop.start), self.kernel.tiles[loop.axis]
-        lead = f"{start} + {(self.kernel.knobs['stages'] // 2 - 1) * tile}"
+        lead = f"{start} + {(max(self.kernel.knobs['stages'] // self.layout.groups, 1) - 1) * tile}"
         if self.layout.relays:  # the other starts once the last step is under way
             lead = f"({self.text(loop.stop)} - 1) / {tile} * {tile}"
         rings = [self.layout.rings[s.var] for s in loop.body if isinstance(s, Assign) and s.var in self.layout.rings]
@@ -340,10 +349,10 @@ class Consumer(RegisterWriter):
         with self.braces(f'_Pragma("unroll 1") for (; {test}; {step})'):
             sums = [(s.var, dot) for s in loop.body if isinstance(s, Assign) and (dot := product_of(s))]
             self._issue([(result, dot, *self._operands(dot)) for result, dot in sums])
-            self.line(*[f"if ({at} == {lead}) named_arrive(2 - group, 256);"] * staggers, "products_wait<1>();")
+            self.line(*[f"if ({at} == {lead}) {self.pass_turn}"] * staggers, "products_wait<1>();")
             with self.braces(f"if ({at} != {start})"):
                 self._release(rings)
-        self.line(*[f"if ({at} <= {lead}) named_arrive(2 - group, 256);"] * staggers)
+        self.line(*[f"if ({at} <= {lead}) {self.pass_turn}"] * staggers)
         self._wait(self.flights)
         with self.braces(f"if ({at} != {start})"):
             self._release(rings)

@@ -12,7 +12,7 @@ from nautilus.codegen.cuda.layout import DEPTH, Layout
 from nautilus.ir.expr import Axis, Fetch, walk
 from nautilus.ir.tile import Assign, Collapse, Dot, Enter, Loop, Statement, Store, statements
 
-USABLE_REGISTERS = 208  # of a thread's 240; the others hold addresses and one piece's arithmetic
+WORKING_REGISTERS = 32  # for addresses and one piece's arithmetic
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Epilogue:
         (column,) = columns
         width = min((staged.span_width for staged in layout.staged_stores.values()), default=DEPTH)
         pieces = layout.row_blocks * -(-kernel.tiles[column] // width)
-        spare = USABLE_REGISTERS - len(dots) * layout.row_blocks * kernel.tiles[column] // 2
+        spare = layout.registers - WORKING_REGISTERS - len(dots) * layout.row_blocks * kernel.tiles[column] // 2
         held = ((2 if layout.row in s.var.axes else 1, width // 4 if column in s.var.axes else 0) for s in loads)
         loaded = sum(rows * own * s.var.dtype.itemsize // 4 for (rows, own), s in zip(held, loads, strict=True))
         rest = [s for s in body[last:] if s not in loads]

@@ -12,7 +12,7 @@ from nautilus.codegen.ranges import Ranges
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.tile import Kernel
 
-PRODUCER_REGISTERS, CONSUMER_REGISTERS = 24, 240
+PRODUCER_REGISTERS = 24
 
 
 def frame(kernel: Kernel, bucket: Bucket) -> Frame:
@@ -64,12 +64,12 @@ def _roles(out: Writer, layout: Layout, producer: Producer, consumer: Consumer) 
             out.line(*producer.lines)
         out.line(*leave)
     with out.braces("else"):
-        out.line(*[f"take_registers<{CONSUMER_REGISTERS}>();"] * specialised)
+        out.line(*[f"take_registers<{layout.registers}>();"] * specialised)
         out.line(*out.words.declared_firsts(), *consumer.declared_tables())
         if layout.staged_stores:
             own = f"threadIdx.x / 32 * {STAGING_SLOTS * WARP_ROWS * WIDEST_SPAN}"
             out.line(f"u32 staging = base + {layout.staging_offset} + {own}, stores = 0;")
-        out.line(*["if (group == 1) named_arrive(1, 256);"] * consumer.turns)
+        out.line(*[f"if (group == {layout.groups - 1}) named_arrive(1, 256);"] * consumer.turns)
         with out.braces(blocks):
             if layout.relays:
                 _pass_over(out, layout)

@@ -95,10 +95,11 @@ class Layout:
             raise Unsupported("the producer cannot follow a branch on data")
         self.row = row
         self.groups, self.cluster = self.knobs["warps"] // 4, self.knobs.get("cluster", 1)
+        self.registers = 160 if self.groups == 3 else 240  # of each consumer
         self.relays = bool(self.knobs.get("relay"))
         self.sharers = 1 if self.relays else self.groups  # the warpgroups that work on one block
         self.row_blocks, left_over = divmod(self.kernel.tiles[self.row], GROUP_ROWS * self.sharers)
-        if self.groups not in (1, 2) or left_over:
+        if self.groups not in (1, 2, 3) or left_over or self.row_blocks != power_of_two_above(self.row_blocks):
             raise Unsupported(f"{self.kernel.tiles[self.row]} rows cannot be shared by {self.knobs['warps']} warps")
         self.rings: dict[Expr, Ring] = {}
         self._stage_operands(dots)
@@ -108,7 +109,7 @@ class Layout:
         self._allocate()
 
     def spreads(self) -> dict[tuple[Axis, bool], Spread]:
-        rows = (2, 3, 4, None, 5, 6, *[None] * (self.row_blocks.bit_length() - 1), *[7] * (self.sharers - 1))
+        rows = (2, 3, 4, None, 5, 6, *[None] * (self.row_blocks.bit_length() - 1), *(7, 8)[: self.sharers - 1])
         found = {(self.row, True): Spread(rows)}
         for axis, tile in self.kernel.tiles.items():
             if tile > 1 and axis is not self.row:
@@ -125,6 +126,19 @@ class Layout:
         tile = self.kernel.tiles[axis]
         covers = tile >= self.ranges.bucket.largest(axis.size)
         return math.gcd(element_bytes * (power_of_two_above(tile) if covers else tile), WIDEST_SPAN)
+
+    @cached_property
+    def held(self) -> set[Expr]:
+        """With the knob `hold`, the staged left operands that stay in registers through the loops that use them."""
+        outside = {s.var for s in self.kernel.body if isinstance(s, Assign) and s.var in self.rings}
+        stagings = ((dot, self.rings[dot.args[0]]) for dot in self.survey.dots if dot.args[0] in outside)
+        return {
+            dot.args[0]
+            for dot, ring in stagings
+            if self.knobs.get("hold")
+            and ring.team < GROUP_THREADS
+            and (ring.staged.transfer.rows, ring.staged.element_bytes) == (self.row, 2)
+        }
 
     @cached_property
     def relayed(self) -> Loop:

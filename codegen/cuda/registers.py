@@ -10,7 +10,7 @@ from nautilus.codegen.cuda.scalars import NARROW, stored_as
 from nautilus.codegen.cuda.scans import scan
 from nautilus.codegen.cuda.sorting import best
 from nautilus.errors import Unsupported
-from nautilus.ir.build import TRUE
+from nautilus.ir.build import TRUE, conjuncts
 from nautilus.ir.expr import Axis, Expr, Fetch, is_const, is_map
 from nautilus.ir.ops import identity
 from nautilus.ir.printer import short_type
@@ -73,13 +73,15 @@ class RegisterWriter(LoadWriter):
         (body,), kind, place = node.args, self.held_as(var), self.place(form)
         step, count = self.counter(node.axis), self.counts(form)[node.axis]
         if conditions := self._first_where(node):
-            spread, hit = self.spread(node.axis, place), " & ".join(self.text(c, place) for c in conditions)
-            first = self.text(node.axis, {node.axis: Slot(place[node.axis].on_lines, "0")})
-            self.line(
-                "int at = -1;",
-                f"EACH(n, {count}) {{ const int {step} = {count - 1} - n; at = {hit} ? {spread.offset(step)} : at; }}",
+            hit, wanted = (
+                " & ".join(self.text(c, place) for c in conditions if (node.axis in c.free) == along) or "true"
+                for along in (True, False)
             )
-            return f"at < 0 ? {identity('min', node.dtype)} : {first} + at"
+            spread, skips = self.spread(node.axis, place), f"if (__any_sync(~0u, {wanted})) " * (wanted != "true")
+            first = self.text(node.axis, {node.axis: Slot(place[node.axis].on_lines, "0")})
+            search = f"const int {step} = {count - 1} - n; at = {hit} ? {spread.offset(step)} : at;"
+            self.line("int at = -1;", f"{skips}EACH(n, {count}) {{ {search} }}")
+            return f"at < 0 | !({wanted}) ? {identity('min', node.dtype)} : {first} + at"
         chains, element = min(_CHAINS, count), f"{kind}({self.text(body, place)})"
         chain = f"chain[{step} % {chains}]"
         joined = f"{joiner(node.op)}({chain}, {element})"
@@ -94,7 +96,7 @@ class RegisterWriter(LoadWriter):
         """The conditions, if the reduction finds the least index at which they hold. That takes one select each."""
         body, conditions = self.meanings.get(node.args[0], node.args[0]), []
         while is_map(body, "where") and is_const(body.args[2], identity("min", node.dtype)):
-            conditions.append(body.args[0])
+            conditions += conjuncts(body.args[0])
             body = self.meanings.get(body.args[1], body.args[1])
         is_index = is_map(body, "cast") and body.args[0] is node.axis
         return conditions if node.op == "min" and node.dtype == torch.int32 and is_index else []

@@ -1,7 +1,7 @@
-"""A warpgroup's stores through shared memory and the copy engine."""
+"""A warpgroup's moves between registers and shared memory: stores by the copy engine, and operands to hold."""
 
 from nautilus.codegen.cuda.forms import Slot
-from nautilus.codegen.cuda.layout import DEPTH, STAGING_SLOTS, WARP_ROWS, WIDEST_SPAN, Layout
+from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, STAGING_SLOTS, WARP_ROWS, WIDEST_SPAN, Layout, Staged
 from nautilus.codegen.cuda.producer import coordinates
 from nautilus.codegen.cuda.registers import RegisterWriter
 from nautilus.ir.tile import Store
@@ -32,3 +32,16 @@ def store_by_copy(out: RegisterWriter, store: Store, layout: Layout, in_piece: b
         at = coordinates(out, staged, f"s * {span // 2}", first_row)
         out.line("publish_shared();", "__syncwarp();")
         out.line(f"if (lane == 0) copy_out(to, {out.words.parameter(staged.descriptor())}, {at});")
+
+
+def load_operand(out: RegisterWriter, pairs: str, tile: str, staged: Staged, layout: Layout) -> None:
+    """A left operand whose lines run along the sum, into `pairs` as the tensor cores take it from registers."""
+    span, steps = staged.span_bytes, staged.span_width // DEPTH
+    block = f"group % {layout.sharers} * {layout.row_blocks} + m"
+    row = f"({block}) * {GROUP_ROWS} + threadIdx.x / 32 % 4 * {WARP_ROWS} + lane % 16"
+    targets = ", ".join(f"{pairs}[2 * m + {n % 2}][2 * k + {n // 2}]" for n in range(4))
+    with out.braces(f"EACH(m, {layout.row_blocks}) EACH(k, {staged.width // DEPTH})"):
+        out.line(
+            f"const u32 at = ({row}) * {span} + k % {steps} * 32 + lane / 16 * 16;",
+            f"load_matrices({tile} + k / {steps} * {staged.span_stride} + (at ^ at >> 3 & {span - 16}), {targets});",
+        )

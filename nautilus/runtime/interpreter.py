@@ -82,6 +82,7 @@ def _interpreting() -> Iterator[None]:
             "create_fp_to_fp": _cast,
             "create_dot": _dot,
             "create_fma": _fma,
+            "create_splat": partial(_splat, builder.create_splat),
             "create_assert": _assert,
             "get_bf16": lambda value: _cast(builder.get_fp32(value), tl.bfloat16),
             "get_all_ones_value": lambda type: TensorHandle(~builder.get_null_value(type).data, type.scalar),
@@ -89,6 +90,11 @@ def _interpreting() -> Iterator[None]:
         for name, mend in mends.items():
             scope.set_attr(builder, name, mend)
         yield
+
+
+def _splat(usual: Callable[..., Any], type: Any, scalar: Any) -> Any:
+    """The interpreter gives a comparison the type of its operands."""
+    return usual(type, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
 
 
 def _numbers(handle: Any) -> Any:

@@ -85,7 +85,7 @@ def _linear(rows, depth, columns):
 CASES = {
     "global": (suite.attention, _growing_logits, 128, 128, FAST | {"run": 1, "cluster": 2}),
     "global_plain": (suite.attention, _in_half(qkv(1, 2, 2, 70, 150, 32)), 64, 32, PLAIN),
-    "causal": (suite.causal_gqa, qkv(1, 2, 1, 300, 300, 128), 128, 128, FAST | {"run": 2}),
+    "causal": (suite.causal_gqa, qkv(1, 2, 1, 300, 300, 128), 128, 128, FAST | {"run": 2, "hold": 1}),
     "huge_logits": (suite.attention, _huge_logits, 128, 64, FAST | {"overlap": 1, "run": 1}),
     "causal_tall": (suite.alibi_attention, qkv(1, 2, 2, 300, 300, 16), 256, 64, FAST | {"run": 1, "longest_first": 1}),
     "empty_parts": (
@@ -118,7 +118,9 @@ CASES = {
     "relay": (with_residual, _with_residual, 128, 192, FAST | {"stages": 3, "run": 1, "cluster": 2, "relay": 1}),
     "relay_narrow": (exact_gelu, _linear(190, 1096, 296), 64, 96, FAST | {"stages": 5, "run": 1, "relay": 1}),
     "pieces": (with_residual, _with_residual, 128, 160, FAST | {"run": 0}),
-    "snug": (suite.attention, qkv(1, 1, 1, 130, 280, 112), 128, 144, FAST | {"run": 1}),
+    "snug": (suite.attention, qkv(1, 1, 1, 130, 280, 112), 128, 144, FAST | {"run": 1, "hold": 1}),
+    "three": (suite.causal_attention, qkv(1, 2, 2, 400, 400, 64), 192, 64, FAST | {"warps": 12, "run": 1, "hold": 1}),
+    "three_streams": (with_residual, _with_residual, 192, 128, FAST | {"warps": 12, "stages": 4, "run": 1}),
     "erf": (exact_gelu, _linear(70, 1096, 50), 64, 64, PLAIN),
     "transposed": (transposed_product, lambda d: (d.normal(1100, 136), d.weight(1100, 72)), 128, 64, FAST | {"run": 1}),
     "wide_result": (wide_product, _linear(70, 1096, 50), 64, 64, PLAIN),
@@ -135,10 +137,10 @@ CASES = {
     "walk": (
         suite.indexer_scores,
         lambda d: (d.normal(11, 16, 32), d.normal(200, 32), d.uniform(11, 16)),
-        *(128, 128, FAST | {"run": 1, "walk": 4}),
+        *(128, 128, FAST | {"run": 1, "walk": 4, "hold": 1}),
     ),
     "fp8": (fp8_linear, _in_fp8, 128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
-    "nearest": (nearest, lambda d: (*_linear(200, 32, 300)(d), d.uniform(300)), 128, 128, FAST | {"run": 1}),
+    "nearest": (nearest, lambda d: (*_linear(300, 32, 900)(d), d.uniform(900)), 256, 96, FAST | {"run": 1, "hold": 1}),
 }
 
 
@@ -157,7 +159,7 @@ def scheduled(fn, args, rows, tile, knobs):
         if "relay" in choice.knobs:
             tiles |= {"j0": 64, "relay": 0}
         wanted = {name: value for name, value in knobs.items() if name != "split" or name in choice.knobs}
-        return replace(choice, knobs={**choice.knobs, "cluster": 1, "longest_first": 0, **tiles, **wanted})
+        return replace(choice, knobs={**choice.knobs, "cluster": 1, "longest_first": 0, "hold": 0, **tiles, **wanted})
 
     plans = {space: unpruned(space.plans[0], "cuda") for space in spaces_of(pieces)}
     decisions = {s: Decision(plan, tuple(map(forced, plan.stages))) for s, plan in plans.items()}

@@ -139,6 +139,10 @@ inline void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
   u32 pairs[] = {a, b, c, d}, lane = threadIdx.x % 32;
   for (u32 n = 0; n < 4; ++n) memcpy(&element_(own_block(), __shfl_sync(0, to, n * 8 + lane / 4) + lane % 4 * 4, 16), pairs + n, 4);
 }
+inline void load_matrices(u32 from, u32& a, u32& b, u32& c, u32& d) {
+  u32 *pairs[] = {&a, &b, &c, &d}, lane = threadIdx.x % 32;
+  for (u32 n = 0; n < 4; ++n) *pairs[n] = word_(own_block(), __shfl_sync(0, from, n * 8 + lane / 4) + lane % 4 * 4);
+}
 
 inline float from_f16(u16 bits) { _Float16 x; memcpy(&x, &bits, 2); return x; }
 inline u32 to_f16_(float x) { _Float16 half = x; u16 bits; memcpy(&bits, &half, 2); return bits; }
