@@ -1,6 +1,5 @@
 """What the tuner needs of a device and a clock, and the GPU that provides it."""
 
-import gc
 import random
 import statistics
 import time
@@ -12,6 +11,7 @@ from typing import Any, Protocol, TypeAlias
 import torch
 
 from nautilus import codegen, runtime
+from nautilus.collector import without_collection
 from nautilus.ir.tile import TileProgram
 from nautilus.tuning.tensors import bytes_of, copies
 
@@ -92,7 +92,8 @@ class Gpu:
         # Not `torch.cuda.graph`, which empties the allocator's cache each time.
         graph, last, self._last = torch.cuda.CUDAGraph(), self._last, None
         self.settle()
-        with torch.cuda.stream(_side_stream(self.device)), _without_collection():
+        # Collecting an old graph in the middle of a capture would spoil the capture.
+        with torch.cuda.stream(_side_stream(self.device)), without_collection():
             function(*sets[0])
             self.settle()
             graph.capture_begin(pool=last.pool() if last else None, capture_error_mode="thread_local")
@@ -118,18 +119,6 @@ class Gpu:
 def _side_stream(device: torch.device) -> Any:
     """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
-
-
-@contextmanager
-def _without_collection() -> Iterator[None]:
-    """Collecting an old graph in the middle of a capture would spoil the capture."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _Replay:

@@ -4,6 +4,7 @@ A worker runs each pickled job that arrives, and pickles the outcome back. Both 
 is started by path, so it never imports the user's main module.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -42,7 +43,10 @@ def nurse(requests: socket.socket) -> None:
 
 if __name__ == "__main__":
     sys.path[:], preparations = json.loads(sys.argv[1])
+    gc.disable()
     for preparation in preparations:
         pkgutil.resolve_name(preparation)()
+    gc.freeze()  # or each worker would walk all that was imported, and so copy its pages
+    gc.enable()
     nurse(socket.socket(fileno=0))
     os._exit(0)
