@@ -14,11 +14,11 @@ from nautilus.ir.sizes import ceil_div, power_of_two_above
 from nautilus.ir.strides import contiguous_axis, is_aligned
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running
-from nautilus.schedules.cost import EARLY_LAUNCH_US, Array, Model, largest
+from nautilus.schedules.cost import EARLY_LAUNCH_US, LANES, Array, Model, largest
 from nautilus.schedules.family import LARGEST_MATRIX, CudaFamily
 
 GROUP_ROWS, LONGEST_PROMOTED, DEPTH = 64, 128, 16
-HANDOVER_US = 0.06
+HANDOVER_US, SEARCH_SLOTS = 0.06, 5
 BETWEEN_POWERS = (96, 160, 192, 224)  # more widths of a tile, one of which may fill the last round of blocks
 
 
@@ -220,6 +220,16 @@ class SpecialisedModel(Model):
         """The tensor cores idle for a moment in each step that hands them a computed operand."""
         steps = largest(self.repeats(*dot.args[:2]) for dot in self.specialised.late_sums)
         return super().matrix_us() + HANDOVER_US * steps
+
+    def arithmetic_us(self) -> Array:
+        """A tile is searched for a position if any of 8 rows has a new best, which grows rarer along the loop."""
+        searched: Array = 0.0
+        for fold in self.graph.live_folds:
+            rounds = np.maximum(self.steps[fold.axis] / 8, 1)
+            positions = (self.graph.steps[s.var].args[0] for s in fold.states if not s.var.dtype.is_floating_point)
+            share = (1 + np.log(rounds)) / rounds
+            searched = searched + sum(self.elements(tile) * self.repeats(tile) for tile in positions) * share
+        return super().arithmetic_us() + searched * SEARCH_SLOTS / LANES / self.target.cycles_per_us
 
     def hidden_share(self, warps: Array) -> Array:
         turns, overlap = self.knobs["turns"], np.interp(self.knobs.get("overlap", 0), (0, 1, 2), (0, 1, 0.97))
