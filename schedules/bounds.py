@@ -17,11 +17,16 @@ def _volume(axes: Iterable[Axis], bucket: Bucket) -> float:
     return math.prod(float(bucket.typical(axis.size)) for axis in axes)
 
 
-def memory_floor_us(stage: Program, nest: Nest, setting: Setting) -> float:
-    """Each element that is touched moves once."""
+def memory_floor_us(stage: Program, nest: Nest, setting: Setting, share: float) -> float:
+    """Each element that is touched moves once. Masks leave at least `share` of each reduction that they bound."""
     touched: dict[Tensor, float] = {}
+    masks = _masks(nest)
     for tensor, offset in [*((f.tensor, f.offset) for f in nest.fetches), *((s.tensor, s.offset) for s in nest.stores)]:
         elements = min(_volume(offset.free, stage.bucket), stage.bucket.typical(tensor.span))
+        # What a mask hides from one row, it may show to another that reads the same elements.
+        hidden = (free for axis, free in masks if axis in offset.free)
+        if any(_volume(free - offset.free, stage.bucket) == 1 for free in hidden):
+            elements *= share
         touched[tensor] = max(touched.get(tensor, 0), elements * tensor.dtype.itemsize)
     return sum(touched.values()) / setting.target.bytes_per_us
 
@@ -55,8 +60,13 @@ def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting
 
 def may_skip(nest: Nest) -> bool:
     """Whether a mask might give a loop bounds."""
+    return bool(_masks(nest))
+
+
+def _masks(nest: Nest) -> list[tuple[Axis, frozenset[Axis]]]:
+    """For each condition that might bound a reduction, the reduction's axis and the condition's."""
     selects = ((r.axis, node.args[0]) for r in nest.reductions for node in walk(r) if is_map(node, "where"))
-    return any(axis in condition.free and not _compares_reals(condition) for axis, condition in selects)
+    return [(axis, test.free) for axis, test in selects if axis in test.free and not _compares_reals(test)]
 
 
 def _compares_reals(condition: Expr) -> bool:

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 
 from nautilus.ir.affine import linear
+from nautilus.ir.build import const
 from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, is_map, walk
 from nautilus.ir.graph import Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.space import Choice
-from nautilus.ir.strides import contiguous_axis
+from nautilus.ir.strides import contiguous_axis, is_aligned
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running, Var
 from nautilus.schedules.family import SPLIT, WALK, Family
@@ -42,8 +43,9 @@ def is_misaligned(operand: Expr) -> bool:
     """Whether the lines of a stored 16-bit matrix start off a vector's boundary, so that it is loaded in scraps."""
     if not isinstance(operand, Fetch) or operand.dtype.itemsize != 2:
         return False
-    steps = [step for atom, step in linear(operand.offset).terms.items() if isinstance(atom, Axis)]
-    return 1 in steps and any(isinstance(step, int) and step > 1 and step % 8 for step in steps)
+    terms = linear(operand.offset).terms.items()
+    known = {atom: step for atom, step in terms if isinstance(atom, Axis) and isinstance(step, int) and step > 0}
+    return 1 in known.values() and not is_aligned(sum((a * step for a, step in known.items()), const(0)), 2)
 
 
 def long_arithmetic(node: Expr) -> int:
@@ -83,7 +85,7 @@ class Model:
         self.invalid: Array = False
         for fold in self.graph.live_folds:
             if fold is family.split:
-                self.invalid = np.ceil(self.steps[fold.axis] / self.parts) * (self.parts - 1) >= self.steps[fold.axis]
+                self.invalid = self.leaves_parts_idle(self.steps[fold.axis])
                 self.steps[fold.axis] = np.ceil(self.steps[fold.axis] / self.parts)
             if (share := family.visible_share(fold)) < 1:
                 self.steps[fold.axis] = np.minimum(self.steps[fold.axis] * share + 1, self.steps[fold.axis])
@@ -96,6 +98,9 @@ class Model:
             for node in walk(*self.operands, enter=_is_map)
             if isinstance(node, Fetch) and len(self.span(node)) == 2
         }
+
+    def leaves_parts_idle(self, steps: Array) -> Array:
+        return np.ceil(steps / self.parts) * (self.parts - 1) >= steps
 
     def span(self, node: Expr) -> list[Axis]:
         return [axis for axis in node.free if self.graph.roles[axis] != Role.POINT]
@@ -217,9 +222,8 @@ class Model:
             elif isinstance(node, Best):
                 bits, keys = np.log2(self.tiles[node.rank]), np.maximum(self.elements(node.args[0]), self.threads)
                 plain = plain + keys * self.repeats(node.args[0]) * (bits + 1) * (bits + 4) / 2 * node.dtype.itemsize
-            elif long_arithmetic(node):
-                count = np.maximum(self.elements(node), self.threads) * self.repeats(node)
-                plain = plain + count * long_arithmetic(node)
+            elif length := long_arithmetic(node):
+                plain = plain + np.maximum(self.elements(node), self.threads) * self.repeats(node) * length
             elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
                 count = np.maximum(self.elements(node), self.threads) * self.repeats(node)
                 if node.op == "where":
@@ -286,14 +290,18 @@ class Model:
         states = sum(_times(self.size(axis.size) for axis in s.var.axes) * 4 for s in self.family.split.states)
         return self.family.merge_us + 2 * states * self.parts / self.target.bytes_per_us
 
-    def total_us(self) -> Array:
-        registers, shared, target = self.registers(), self.shared_bytes(), self.target
+    def resident(self, registers: Array, shared: Array) -> Array:
+        """The thread blocks that fit on one processor."""
         limits = [
-            target.registers / (registers * self.threads),
-            target.shared_bytes / (shared + 1024),
+            self.target.registers / (registers * self.threads),
+            self.target.shared_bytes / (shared + 1024),
             MOST_THREADS / self.threads,
         ]
-        resident = np.minimum(np.floor(reduce(np.minimum, limits)), 32)
+        return np.minimum(np.floor(reduce(np.minimum, limits)), 32)
+
+    def total_us(self) -> Array:
+        registers, target = self.registers(), self.target
+        resident = self.resident(registers, self.shared_bytes())
         fits = (registers <= MOST_REGISTERS) & (resident >= 1) & np.logical_not(self.invalid)
         resident = np.maximum(resident, 1)
         device, cache = self.memory_us(resident)

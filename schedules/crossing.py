@@ -14,7 +14,7 @@ from nautilus.schedules.products import sides
 from nautilus.schedules.regions import region_of
 
 Part = Program | View | Call
-LEAST_BYTES, LEAST_ROWS, LONGEST_ROW, MOST_COLUMN_REDUCTIONS, FARTHEST = 1 << 24, 1024, 8192, 3, 3
+LEAST_BYTES, LEAST_ROWS, LONGEST_ROW, MOST_COLUMN_REDUCTIONS, FARTHEST = 1 << 23, 1024, 8192, 3, 3
 
 
 def crossed(parts: list[Part], whole: Program) -> list[Part]:

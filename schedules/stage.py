@@ -26,6 +26,7 @@ from nautilus.schedules.lowering import lower
 from nautilus.schedules.nest import Nest, is_unrolled, nest_of
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import region_key
+from nautilus.schedules.riding import DEALT, Riding, RidingModel, dealt
 from nautilus.schedules.specialised import Specialised, SpecialisedModel
 from nautilus.schedules.split import merging_nest, partial_graph, splittable
 from nautilus.schedules.twins import Twin, agree, bodies, twins
@@ -37,6 +38,7 @@ SPARE = 100.0
 LEAST_VISIBLE = 0.1  # the share of a loop that masks are taken to leave, until its bounds are known
 _MODELS: dict[type, Callable[..., cost.Model]] = {
     Family: cost.Model,
+    Riding: RidingModel,
     Specialised: SpecialisedModel,
     Warpwise: WarpwiseModel,
 }
@@ -132,7 +134,7 @@ class NestSearch:
         def graph(layout: Layout) -> Graph:
             return build_graph(self.nest, replace(layout, fp8=fp8), self.bucket, products)
 
-        family = Family(self.nest, graph(layout), self.bucket)
+        family = (Riding if layout.riding else Family)(self.nest, graph(layout), self.bucket)
         if layout.riding:
             yield from [family] * (not family.dots and len(family.graph.live_folds) == 1)
             return
@@ -216,6 +218,7 @@ class NestSearch:
         first = lower(
             family, partial_graph(family.graph, family.split, parts), choice.knobs, self.bucket, f"{name}_parts", notes
         )
+        first = dealt(first, family.split.axis) if choice.knobs.get(DEALT) else first
         merge = self._merge(family.split, parts)
         # Only Triton is sure to serve, so its kernels depend on no other generator's.
         chosen = next(c for c in merge.choices if merge.families[c.family].backend in (family.backend, "triton"))
@@ -233,18 +236,25 @@ class StageSearch:
             unrolled = [twin for twin in written if is_unrolled(twin.axis.size)]
             self.search.twins = [*twins(store.value for store in nest.stores), *unrolled]
         self.empty = any(axis.size == 0 for axis in nest.axes)
-        self.memory_us = memory_floor_us(program, nest, setting)
         self.library = library_steps(nest) if setting.backend == "auto" and not self.empty else None
 
-    @property
+    def _memory_us(self, share: float) -> float:
+        return memory_floor_us(self.program, self.search.nest, self.setting, share)
+
+    def _floor_us(self, share: float) -> float:
+        """Where masks leave `share` of the loops."""
+        on_chip = self.search.floor_us(self.search.tilings[0][1], share)
+        return max(cost.EARLY_LAUNCH_US + self._memory_us(share), on_chip)
+
+    @cached_property
     def floor_us(self) -> float:
-        return 0.0 if self.empty else max(cost.EARLY_LAUNCH_US + self.memory_us, self.search.tilings[0][0])
+        return 0.0 if self.empty else self._floor_us(self.search.least_share)
 
     @cached_property
     def stage(self) -> Stage:
         choices = [Choice("empty", {}, 0.0)] if self.empty else list(self.search.choices)
         if self.library:
-            choices.append(library_choice(self.search.nest, self.program.bucket, self.memory_us, self.setting))
+            choices.append(library_choice(self.search.nest, self.program.bucket, self._memory_us(1.0), self.setting))
         if not choices:
             raise Unsupported(f"no schedule of {self.program.name} fits on {self.setting.target.name}")
         if self.search.obstacle and all(family.backend != "cuda" for family in self.search.families.values()):
@@ -259,8 +269,7 @@ class StageSearch:
         family = self.search.families.get(best.family)
         if family is None or any(seen.needed is not TRUE for seen in family.visibility.values()):
             return self.floor_us
-        share = min(map(family.visible_share, family.graph.live_folds), default=1.0)
-        return max(cost.EARLY_LAUNCH_US + self.memory_us, self.search.floor_us(self.search.tilings[0][1], share))
+        return self._floor_us(min(map(family.visible_share, family.graph.live_folds), default=1.0))
 
     @property
     def repairs(self) -> list[str]:

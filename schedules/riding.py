@@ -1,0 +1,72 @@
+"""Families whose stores ride along in the loop of a reduction, and their cost.
+
+Few blocks run from the kernel's start to its end, so no other block covers for one that waits or lags.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from nautilus.ir.build import const
+from nautilus.ir.expr import Axis
+from nautilus.ir.sizes import ceil_div
+from nautilus.ir.target import Target
+from nautilus.ir.tile import Enter, Kernel, Loop, Statement
+from nautilus.schedules.cost import Array, Model
+from nautilus.schedules.emitter import tidied
+from nautilus.schedules.family import SPLIT, Family
+
+DEALT = "dealt"  # the knob that deals tiles to the parts in turn, and the axis that counts the rounds
+FLYING_BYTES = 18 * 1024  # what memory delivers to one processor while a load is on its way
+LONG_US = 20.0  # past this, blocks that crowd on some processors cost more than an early start saves
+
+
+@dataclass(frozen=True, eq=False)
+class Riding(Family):
+    def knobs(self, target: Target) -> dict[str, list[int]]:
+        found = super().knobs(target) | {"stages": [1, 3, 4, 6], "stream": [0]}
+        if self.split:
+            even = (target.processors * n for n in (3, 4, 8))
+            found[SPLIT] = sorted({*found[SPLIT], *(n for n in even if n <= found[SPLIT][-1])})
+            found |= {DEALT: [1, 0]} | ({"early": [1, 0]} if "early" in found else {})
+        return found
+
+
+class RidingModel(Model):
+    def memory_us(self, resident: Array) -> tuple[Array, Array]:
+        device, cache = super().memory_us(resident)
+        step = sum(self.elements(fetch) * fetch.dtype.itemsize for fetch in self.fetches if self.loops(fetch.free))
+        running = np.minimum(resident, self.blocks / self.target.processors)
+        flying = np.maximum(step * np.maximum(self.knobs["stages"] - 1, 1) * running, 1)
+        return device * (np.hypot(1, FLYING_BYTES / flying) - 0.01 * self.knobs.get(DEALT, 0)), cache
+
+    def leaves_parts_idle(self, steps: Array) -> Array:
+        return np.where(self.knobs[DEALT], self.parts > steps, super().leaves_parts_idle(steps))
+
+    def total_us(self) -> Array:
+        """Blocks that start early take the first room that the kernel before leaves, however unevenly that lies.
+
+        A kernel that is timed alone does not show it, so the tuner is not offered such a start.
+        """
+        total, early = super().total_us(), self.knobs.get("early", 0)
+        room = self.resident(self.registers(), self.shared_bytes())
+        crowds = (room > self.blocks_each()) & (total > LONG_US) & (self.family.split is not None)
+        return np.where(early, np.where(crowds, np.inf, total), total + self.launch_us)
+
+
+def dealt(kernel: Kernel, rows: Axis) -> Kernel:
+    """The parts take the tiles of `rows` in turn, so that all work in one stretch of memory and end together.
+
+    They begin with the last rows, which the kernel before has most likely left in the cache.
+    """
+    part, tile = next(axis for axis in kernel.tiles if axis.name == SPLIT), kernel.tiles[rows]
+    count = ceil_div(rows.size, tile)
+    turn = Axis(DEALT, ceil_div(count, part.size))
+
+    def in_turns(statement: Statement) -> Statement:
+        if not isinstance(statement, Loop) or statement.axis is not rows:
+            return statement
+        enter = Enter(rows, (const(count - 1) - turn * part.size - part) * tile)
+        return Loop(turn, const(0), (const(count + part.size - 1) - part) // part.size, (enter, *statement.body))
+
+    return replace(kernel, tiles={turn: 1, **kernel.tiles}, body=tidied([*map(in_turns, kernel.body)]))
