@@ -211,6 +211,7 @@ def _filtered(body: tuple[Statement, ...], keep: Callable[[Statement], bool]) ->
 
 
 LONGEST_LINE = 7  # operations
+LONGEST_CHAIN = 3  # products; each is rounded at the size of the whole sum, so four could double its error
 
 
 def _inlined(body: tuple[Statement, ...], single: set[Var]) -> tuple[Statement, ...]:
@@ -252,6 +253,8 @@ def contracted(node: Expr) -> Expr:
     """
     if isinstance(node, Map) and node.op in ("add", "sub") and node.dtype.is_floating_point:
         first, second = node.args
+        if chained := _chained(first, second, node.op == "sub"):
+            return chained
         for product, other in ((first, second), (second, first)):
             if is_map(product, "mul") and product is not other and (node.op == "add" or not _is_reduced(other)):
                 a, b = product.args
@@ -263,6 +266,20 @@ def contracted(node: Expr) -> Expr:
                     break  # a·b - b·a must be exactly 0
                 return apply("fma", a, b, -other) if product is first else apply("fma", a, -b, other)
     return node
+
+
+def _chained(start: Expr, products: Expr, subtracted: bool) -> Expr | None:
+    """start ± (a·b + c·d + …) with one operation for each product, if `start` is a bias that many such sums share."""
+    pairs, rest = [], products
+    while is_map(rest, "fma"):
+        *pair, rest = rest.args
+        pairs.append(pair)
+    short = 0 < len(pairs) < LONGEST_CHAIN and is_map(rest, "mul")
+    if not short or not frozenset() < start.free < products.free or _is_reduced(start) or _is_reduced(products):
+        return None
+    for a, b in (rest.args, *pairs[::-1]):
+        start = apply("fma", a, -b if subtracted else b, start)
+    return start
 
 
 def _is_reduced(expr: Expr) -> bool:

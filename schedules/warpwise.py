@@ -1,5 +1,6 @@
 """Families for the CUDA generator in which a block is one warp with its operands in registers, and their cost."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,13 +9,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from nautilus.ir.expr import Axis, Expr, Fetch, Map, walk
-from nautilus.ir.graph import Role
+from nautilus.ir.expr import Axis, Expr, Fetch, Map, is_map, walk
+from nautilus.ir.graph import Fold, Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.sizes import power_of_two_above
 from nautilus.ir.strides import VECTOR_BYTES, contiguous_axis
 from nautilus.ir.target import Target
-from nautilus.ir.tile import Best, Collapse, Dot, Running
+from nautilus.ir.tile import Best, Collapse, Dot, Inside, Running, Store
 from nautilus.schedules import cost
 from nautilus.schedules.cost import Array, Model
 from nautilus.schedules.family import CudaFamily
@@ -25,6 +26,7 @@ MOST_UNROLLED = 1024  # elements of one value for each thread; more take the com
 MOST_KEYS, MOST_RANKS = 2048, 1024  # of a sort, which is unrolled
 SCHEDULERS, PRODUCT_CYCLES = 4, 1.7  # in one processor
 BLOCK_JOIN_US, CLUSTER_JOIN_US = 0.12, 0.4
+SLOW_CYCLES = 5  # that an exponential adds to its warp's instructions
 REREAD = 8  # times as long in the cache as in memory, at which few loads wait for memory
 
 
@@ -33,7 +35,7 @@ class Warpwise(CudaFamily):
     """If `teamed`, the `warps` of a thread block and the `cluster` of those share the work of the longest axes.
 
     Its other knobs: `stream` keeps the largest tensors out of the nearest cache, and `resident` thread blocks must fit
-    on a processor, which limits their registers.
+    on a processor, which limits their registers. In a loop over pairs, `overlap` spreads the slow operations evenly.
     """
 
     label: ClassVar = "cuda warps"
@@ -77,6 +79,25 @@ class Warpwise(CudaFamily):
     def sorts(self) -> list[Best]:
         return [node for node in self.graph.nodes if isinstance(node, Best)]
 
+    @cached_property
+    def paired(self) -> Axis | None:
+        """A tiled axis whose indices all meet the same loads in the loops, which arithmetic therefore bounds."""
+        if self.dots or self.sorts or self.graph.scans:
+            return None
+        offsets = [
+            access.offset for access in (*self.graph.nodes, *self.graph.stores) if isinstance(access, Fetch | Store)
+        ]
+        looped = [offset.free for offset in offsets if not offset.free.isdisjoint(self.nesting)]
+        stepping = {axis for fold in self.graph.live_folds for state in fold.states for axis in state.var.axes}
+        unmoved = stepping.difference(*looped) if looped else ()
+        return next((axis for axis in self.graph.axes(Role.TILED) if axis in unmoved), None)
+
+    @cached_property
+    def peelable(self) -> list[Fold]:
+        if self.paired is None:
+            return super().peelable
+        return [fold for fold in self.graph.live_folds if not self.graph.is_in_order(fold)]
+
     def team(self, knobs: Mapping[str, Any]) -> Any:
         return knobs["warps"] * knobs["cluster"] if self.teamed else 1
 
@@ -92,6 +113,9 @@ class Warpwise(CudaFamily):
     def knobs(self, target: Target) -> dict[str, list[int]]:
         found = {self.knob_of(a): self._tile_sizes(a) for a in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP)}
         found |= {"warpwise": [1], "warps": [4], "stream": [1, 0], "resident": [1, 2, 4]}
+        if self.paired:
+            slow = any(isinstance(node, Map) and OPERATORS[node.op].special for node in self.graph.nodes)
+            found |= {"stream": [0], "resident": [1, 2, 3, 4]} | ({"overlap": [1, 0]} if slow else {})
         if self.teamed:
             length = max(self.bucket.typical(axis.size) for axis in self.shared_axes)
             odd = [3, 5, 6, 7, 12] * (length != power_of_two_above(length) and not self.nesting)
@@ -127,7 +151,13 @@ class WarpwiseModel(Model):
         for node in family.sorts:
             keys = self.tiles[node.axis]
             self.invalid = self.invalid | (keys < WARP) | (keys > MOST_KEYS) | (self.tiles[node.rank] > MOST_RANKS)
+        self.filled = self.tiles[family.paired] >= WARP if family.paired else False  # its axis has all the lanes
         self.lanes = self._lanes()
+        if family.paired:
+            self.lanes = {a: np.where(self.filled, WARP ** (a is family.paired), n) for a, n in self.lanes.items()}
+        self.rows = self.tiles[family.paired] / self.lanes[family.paired] if family.paired else 1  # of one thread
+        self.overlap = knobs.get("overlap", 0)
+        self.invalid = self.invalid | ((self.overlap > 0) & (self.rows < 2))
 
     def _lanes(self) -> dict[Axis, Array]:
         """About how many lanes the generator gives to each axis of a tile that no product spans."""
@@ -151,7 +181,11 @@ class WarpwiseModel(Model):
     def own(self, node: Expr) -> Array:
         """The elements that one thread holds."""
         span = self.span(node)
-        return np.maximum(self.elements(node) / (self.lanes[span[0]] if len(span) == 1 else WARP), 1)
+        lanes = self.lanes[span[0]] if len(span) == 1 else WARP
+        if paired := self.warpwise.paired:  # the lanes of a short axis that has been reduced all hold the same
+            reduced = (self.lanes[a] for a in self.graph.axes(Role.WHOLE) if a not in span and len(span) > 1)
+            lanes = np.where(self.filled & (paired not in span), 1, lanes / math.prod(reduced))
+        return np.maximum(self.elements(node) / lanes, 1)
 
     def _is_vector(self, offset: Expr) -> bool:
         return contiguous_axis(offset) in self.span(offset)
@@ -175,18 +209,27 @@ class WarpwiseModel(Model):
         flying = cost.largest(self.own(node) for node in reduced if node.args and not self.family.dots)
         held = held + sum(self.own(scan) * len(scan.terms) for scan in self.graph.scans)
         held = held + sum((self.own(s) + self.own(s.args[0]) / 3) * s.dtype.itemsize / 3 for s in self.warpwise.sorts)
-        return held + kept + cost.largest(loaded.values()) + flying * 0.6 + 26
+        stepping = cost.largest(loaded.values()) + flying * np.where(self.overlap, 2 / self.rows, 0.6)
+        return held + kept + stepping * np.where(self.filled, 0.8, 1) + 26
+
+    def _free_of_charge(self) -> set[Expr]:
+        """In a loop over pairs: the products that a sum takes in, and the masks that only the last step has."""
+        operands = [n.args[0] for n in self.graph.nodes if isinstance(n, Collapse) and self.warpwise.paired]
+        masks = {node for node in operands if is_map(node, "where") and isinstance(node.args[0], Inside)}
+        return masks | {node for node in operands if is_map(node, "mul")}
 
     def instructions(self) -> Array:
         """What one warp issues, counting the time that slower units take."""
         total: Array = 60.0
         special: Array = 0.0
         packed = {node for side in self.operands for node in walk(side) if _is_unpacking(node)}
-        for node in self.graph.nodes:
+        free = self._free_of_charge()
+        for node in (node for node in self.graph.nodes if node not in free):
             count = self.own(node) * self.repeats(node)
             if isinstance(node, Collapse):
                 shuffles = self.own(node) * 2 * np.log2(self.lanes[node.axis])
-                total = total + (self.own(node.args[0]) + shuffles * (1 if node.op != "sum" else 0.3)) * self.repeats(
+                each_step = node.op != "sum" or (self.warpwise.paired and node.axis not in self.family.nesting)
+                total = total + (self.own(node.args[0]) + shuffles * (1 if each_step else 0.3)) * self.repeats(
                     *node.args
                 )
             elif isinstance(node, Running):
@@ -198,8 +241,8 @@ class WarpwiseModel(Model):
                 bisecting = (self.tiles[node.axis] > batch) * np.minimum(steps, 2) * 20 * self.own(node.args[0]) * 0.5
                 sorting = steps * batch / WARP * (bits + 1) * (bits + 2) / 2 * 0.9
                 total = total + (bisecting + sorting) * node.dtype.itemsize + steps * self.own(node.args[0]) * 12
-            elif cost.long_arithmetic(node):
-                total = total + count * cost.long_arithmetic(node)
+            elif length := cost.long_arithmetic(node):
+                total = total + count * length
             elif isinstance(node, Map) and node.dtype not in (torch.int64, torch.bool):
                 total = total + count * (0.4 if node in packed else 0.8)
                 special = special + count * OPERATORS[node.op].special
@@ -207,6 +250,9 @@ class WarpwiseModel(Model):
             share = tensor.dtype.itemsize / VECTOR_BYTES if self._is_vector(offset) else 1
             total = total + self.own(offset) * self.repeats(offset) * share * 2
         total = total + sum(self.repeats(axis) * 12 for axis in self.family.nesting)
+        if self.warpwise.paired:  # slow operations hide only behind the next row's arithmetic, in the same warp
+            alone = np.where(self.overlap, 1 / self.rows + 0.05, 1)
+            return np.maximum(total + special * SLOW_CYCLES * alone, special * 8)
         products = (
             sum(self.elements(d) * self.tiles[d.axis] * self.repeats(*d.args[:2]) for d in self.family.dots) / 2048
         )
@@ -226,16 +272,10 @@ class WarpwiseModel(Model):
     def total_us(self) -> Array:
         target, warps, asked = self.target, self.knobs["warps"], self.knobs["resident"]
         registers, (rounds, sent) = self.registers(), self.joins()
-        shared = sent * WARP * 4 * (warps + self.cluster + 1) + 1024
+        shared = sent * WARP * 4 * (warps + self.cluster + 1)
         limit = np.minimum(target.registers / (self.threads * asked), cost.MOST_REGISTERS)
         # Left alone, the assembler takes more registers than it needs.
-        taken = np.minimum(registers * 1.3, limit)
-        room = [
-            target.registers / (taken * self.threads),
-            target.shared_bytes / shared,
-            cost.MOST_THREADS / self.threads,
-        ]
-        resident = np.minimum(np.floor(np.minimum.reduce(np.broadcast_arrays(*room))), 32)
+        resident = self.resident(np.minimum(registers * 1.3, limit), shared)
         groups = np.ceil(self.blocks / warps)
         each = np.ceil(groups / target.processors)
         fits = (registers <= limit) & (resident >= asked) & (asked <= 2 * each - 1) & np.logical_not(self.invalid)
@@ -243,6 +283,8 @@ class WarpwiseModel(Model):
         resident = np.maximum(resident, 1)
         device, cache = self.memory_us(resident * warps)
         alone = self.instructions() / target.cycles_per_us
+        if self.warpwise.paired:  # blocks that start early, or in clusters, crowd where there is room for more
+            each = each + 0.4 * (resident > each) + (self.cluster > 2) * 0.5
         busy = cost.softly_larger(alone / SCHEDULERS * 1.15, cache) * each * warps
         loads = sum(self.repeats(axis) for axis in self.family.nesting if any(axis in f.free for f in self.fetches))
         joining = (

@@ -10,7 +10,7 @@ from nautilus.errors import Unsupported
 from nautilus.ir.expr import Axis, Fetch, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.strides import contiguous_axis
-from nautilus.ir.tile import Collapse, Store, expressions, statements
+from nautilus.ir.tile import Collapse, Loop, Store, expressions, statements
 
 Spreads = dict[tuple[Axis, bool], Spread]
 LANE_BITS = range(5)
@@ -65,15 +65,31 @@ def _around_products(forms: Forms, heaviest: dict[Axis, _Access]) -> Spreads:
     return found
 
 
+def _unmoved(forms: Forms) -> set[Axis]:
+    """The axes that no access in a loop spans, if there is such an access."""
+    looped = [s for loop in statements(forms.kernel.body) if isinstance(loop, Loop) for s in statements(loop.body)]
+    accesses = [
+        a for a in (*looped, *walk(*(e for s in looped for e in expressions(s)))) if isinstance(a, Fetch | Store)
+    ]
+    return set(forms.kernel.tiles).difference(*(a.offset.free for a in accesses)) if accesses else set()
+
+
 def _by_access(forms: Forms, heaviest: dict[Axis, _Access]) -> Spreads:
-    """Lanes go first to the axes along which whole tiles are moved, and then to those that no reduction crosses."""
+    """Lanes go first to the axes along which whole tiles are moved, and then to those that no reduction crosses.
+
+    But if a loop moves nothing along such an axis, and it can fill the warp, lanes need never exchange in the loop.
+    """
     kernel = forms.kernel
     nodes = list(walk(*(expr for statement in statements(kernel.body) for expr in expressions(statement))))
     spans = {kernel.span(node) for node in nodes}
     reduced = {node.axis for node in nodes if isinstance(node, Collapse)}
     moved = {axis: access.bytes * (len(access.form) > 1) for axis, access in heaviest.items()}
     found: Spreads = {}
-    for axis in sorted(heaviest, key=lambda axis: (-moved[axis], axis in reduced, -heaviest[axis].bytes)):
+    filling = {axis for axis in _unmoved(forms) - reduced if _bits(kernel.tiles[axis]) >= len(LANE_BITS)}
+    moved |= dict.fromkeys(filling, 0)
+    for axis in sorted(
+        heaviest, key=lambda axis: (axis not in filling, -moved[axis], axis in reduced, -heaviest[axis].bytes)
+    ):
         beside = {other for span in spans if axis in span for other in span} - {axis}
         free = [
             bit

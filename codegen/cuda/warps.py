@@ -6,7 +6,7 @@ from nautilus.codegen.cuda.arrange import arranged, loads_first, read_by
 from nautilus.codegen.cuda.forms import Forms, Slot
 from nautilus.codegen.cuda.frame import Frame
 from nautilus.codegen.cuda.loads import LANES
-from nautilus.codegen.cuda.registers import RegisterWriter
+from nautilus.codegen.cuda.pacing import FENCE, PacedWriter, slow_terms_named
 from nautilus.codegen.cuda.scalars import Vocabulary, header
 from nautilus.codegen.cuda.sorting import scratch_bytes
 from nautilus.codegen.cuda.spreading import spreads
@@ -22,7 +22,7 @@ from nautilus.ir.tile import Across, Assign, Check, Dot, Enter, Kernel, Loop, St
 DEPTH = 16  # of one instruction
 
 
-class _Warp(RegisterWriter):
+class _Warp(PacedWriter):
     def __init__(self, words: Vocabulary, forms: Forms) -> None:
         super().__init__(words, forms)
         self.team = Team(self)
@@ -53,7 +53,8 @@ class _Warp(RegisterWriter):
                     self.check(statement)
                 case Loop():
                     with self.braces(self.loop_head(statement)):
-                        self.body(statement.body)
+                        if not (self.kernel.knobs.get("overlap") and self.paced(statement, self.declared, self.body)):
+                            self.body(statement.body)
                 case When(condition, inner):
                     with self.braces(f"if ({self.text(condition)})"):
                         self.body(inner)
@@ -86,7 +87,8 @@ class _Warp(RegisterWriter):
 
 
 def frame(kernel: Kernel, bucket: Bucket) -> Frame:
-    kernel = loads_first(arranged(kernel))
+    kernel, paced = loads_first(arranged(kernel)), bool(kernel.knobs.get("overlap"))
+    kernel = slow_terms_named(kernel) if paced else kernel
     forms = Forms(Survey(kernel), swapped=True)
     words, warps = Vocabulary(Ranges(kernel, bucket), spreads(forms, bucket)), kernel.knobs["warps"]
     out = _Warp(words, forms)
@@ -102,6 +104,9 @@ def frame(kernel: Kernel, bucket: Bucket) -> Frame:
         *out.lines,
     ]
     scratch = scratch_bytes(kernel)
-    shared, definitions = out.team.shared_bytes + warps * scratch, (header("sorting"),) * bool(scratch)
+    shared, definitions = (
+        out.team.shared_bytes + warps * scratch,
+        (header("sorting"),) * bool(scratch) + (FENCE,) * paced,
+    )
     resident = kernel.knobs.get("resident", 1)
     return Frame(words, lines, warps * LANES, shared, each=warps, resident=resident, definitions=definitions)

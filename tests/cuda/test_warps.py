@@ -28,6 +28,10 @@ def fraction_of_ties(x):
     return (x == x.amax(-1, keepdim=True)).sum(-1, dtype=torch.int32) / x.shape[-1], x.argmax(-1).float()
 
 
+def gaussian_sum(x, y, weight):
+    return ((-(x[:, None] - y).square().sum(-1)).exp() * weight).sum(-1)
+
+
 def _bytes(d):
     return (
         d.normal(3, 320).half(),
@@ -64,6 +68,21 @@ CASES = {
     "swept_row": (suite.softmax, lambda d: (d.normal(2, 1001),), ("i1:sweep", "team"), TEAM | {"i1": 64, "j0": 64}),
     "ties": (fraction_of_ties, lambda d: (d.integers(9, 5, 600).float(),), ("k0:whole", "team"), TEAM),
     "pairs": (suite.sinkhorn_points, SMALL_INPUTS["sinkhorn_points"], ("i0:tiled", "j0:loop"), {"i0": 64, "j0": 8}),
+    "paced_pairs": (
+        suite.sinkhorn_points,
+        lambda d: (d.uniform(150, 3), d.uniform(203, 3), d.uniform(203)),
+        *(("i0:tiled", "j0:loop", "team"), TEAM | {"i0": 128, "j0": 8, "overlap": 1}),
+    ),
+    "paced_wide_pairs": (
+        suite.sinkhorn_points,
+        lambda d: (d.uniform(70, 8), d.uniform(90, 8), d.uniform(90)),
+        *(("i0:tiled", "j0:loop", "k0:whole"), {"i0": 64, "j0": 16, "overlap": 1}),
+    ),
+    "paced_sum": (
+        gaussian_sum,
+        lambda d: (d.uniform(70, 2), d.uniform(90, 2), d.uniform(90)),
+        *(("i0:tiled", "j0:loop"), {"i0": 64, "j0": 8, "overlap": 1}),
+    ),
     "documents": (
         further.packed_documents,
         lambda d: (*qkv(1, 1, 1, 90, 90, 16)(d), d.integers(4, 90).sort().values),

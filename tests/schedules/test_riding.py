@@ -45,7 +45,7 @@ def test_dealt_tiles_cover_each_row_once(fn, tile, parts, monkeypatch):
 def test_long_blocks_that_could_crowd_do_not_start_early():
     choices = [c.knobs for c in _stage(centred_and_summed, (1 << 20, 24), (24,)).choices if "dealt" in c.knobs]
     assert {
-        k["early"] for k in choices if k["split"] <= 264 and k["i0"] <= 64 and k["stages"] <= 3 and k["warps"] <= 8
+        k["early"] for k in choices if k["split"] <= 264 and k["i0"] <= 128 and k["stages"] <= 4 and k["warps"] <= 8
     } == {0}
 
 
