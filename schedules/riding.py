@@ -12,7 +12,7 @@ from nautilus.ir.expr import Axis
 from nautilus.ir.sizes import ceil_div
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Enter, Kernel, Loop, Statement
-from nautilus.schedules.cost import Array, Model
+from nautilus.schedules.cost import Array, Model, is_misaligned
 from nautilus.schedules.emitter import tidied
 from nautilus.schedules.family import SPLIT, Family
 
@@ -33,11 +33,17 @@ class Riding(Family):
 
 
 class RidingModel(Model):
+    def registers(self) -> Array:
+        """Each scrap of a misaligned row has a register to itself."""
+        return super().registers() + sum(map(self.elements, filter(is_misaligned, self.fetches))) / self.threads
+
     def memory_us(self, resident: Array) -> tuple[Array, Array]:
         device, cache = super().memory_us(resident)
         step = sum(self.elements(fetch) * fetch.dtype.itemsize for fetch in self.fetches if self.loops(fetch.free))
         running = np.minimum(resident, self.blocks / self.target.processors)
-        flying = np.maximum(step * np.maximum(self.knobs["stages"] - 1, 1) * running, 1)
+        # Scraps are not copied ahead.
+        ahead = 1 if any(map(is_misaligned, self.fetches)) else np.maximum(self.knobs["stages"] - 1, 1)
+        flying = np.maximum(step * ahead * running, 1)
         return device * (np.hypot(1, FLYING_BYTES / flying) - 0.01 * self.knobs.get(DEALT, 0)), cache
 
     def leaves_parts_idle(self, steps: Array) -> Array:
