@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -15,7 +15,8 @@ from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.sizes import Bucket, power_of_two_above
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Inside, Var
-from nautilus.schedules.masks import EVERYWHERE, Visibility, visibility
+from nautilus.schedules.branches import settled
+from nautilus.schedules.masks import EVERYWHERE, Interval, Visibility, visibility
 from nautilus.schedules.nest import Nest
 
 SPLIT = "split"  # the knob that counts the parts of a split reduction, and the axis that numbers them
@@ -57,13 +58,18 @@ class Family:
     def visibility(self) -> dict[Fold, Visibility]:
         everything = Visibility(EVERYWHERE, EVERYWHERE, {}, TRUE)
         return {
-            f: everything if self.graph.riders(f) or self.graph.is_in_order(f) else visibility(self.graph, f)
+            f: everything
+            if self.graph.riders(f) or self.graph.is_in_order(f)
+            else settled(self.graph, f, visibility(self.graph, f), partial(self._share, f))
             for f in self.graph.live_folds
         }
 
     def visible_share(self, fold: Fold) -> float:
         """About how much of a fold's axis its bounds leave."""
-        size, visible = self.bucket.typical, self.visibility[fold].visible
+        return self._share(fold, self.visibility[fold].visible)
+
+    def _share(self, fold: Fold, visible: Interval) -> float:
+        size = self.bucket.typical
         length = size(fold.axis.size)
 
         def at(bound: Expr | None, place: float, otherwise: int) -> int:

@@ -20,6 +20,7 @@ from nautilus.ir.tile import Allocate, FloatProducts, HostStep, Kernel, Launch, 
 from nautilus.schedules import cost
 from nautilus.schedules.blocks import WIDEST_OPERAND, Layout, build_graph
 from nautilus.schedules.bounds import layout_floor_us, may_skip, memory_floor_us
+from nautilus.schedules.branches import drops_products
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.library import LIBRARY, library_choice, library_steps
 from nautilus.schedules.lowering import lower
@@ -268,6 +269,8 @@ class StageSearch:
         """The floor, now that the loops have their bounds."""
         family = self.search.families.get(best.family)
         if family is None or any(seen.needed is not TRUE for seen in family.visibility.values()):
+            return self.floor_us
+        if any(drops_products(family.graph, fold, seen.facts) for fold, seen in family.visibility.items()):
             return self.floor_us
         return self._floor_us(min(map(family.visible_share, family.graph.live_folds), default=1.0))
 
