@@ -118,11 +118,16 @@ class Specialised(CudaFamily):
         return {left for left in lefts if isinstance(left, Fetch) and left.free.isdisjoint(loops)}
 
     @cached_property
+    def streams(self) -> bool:
+        """Whether every product is a loop that does nothing but add up products of stored tiles."""
+        steps = set(self.graph.steps.values())
+        return all(dot in steps and isinstance(dot.args[0], Fetch) and not self.promotes(dot) for dot in self.dots)
+
+    @cached_property
     def only_multiplies(self) -> bool:
-        """Whether a block has one loop, which does nothing but add up products of stored tiles."""
+        """Whether a block has one such loop, and no other reduction."""
         steps = {self.graph.steps[state.var] for fold in self.graph.live_folds for state in fold.states}
-        plain = all(isinstance(dot.args[0], Fetch) and not self.promotes(dot) for dot in self.dots)
-        return plain and steps == set(self.dots) and len(self.nesting) == 1 and not self.split
+        return self.streams and steps == set(self.dots) and len(self.nesting) == 1 and not self.split
 
     def promotes(self, step: Expr) -> bool:
         return super().promotes(step) or (isinstance(step, Dot) and step.args[0].dtype.itemsize == 1)
@@ -235,7 +240,7 @@ class SpecialisedModel(Model):
         turns, overlap = self.knobs["turns"], np.interp(self.knobs.get("overlap", 0), (0, 1, 2), (0, 1, 0.97))
         overlap = np.maximum(overlap, (self.walk > 1) * (self.groups > 1))
         together = np.where(self.groups > 1, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
-        together = together + (0.9 - together) * 0.5 * (self.groups == 3)
+        together = together + (0.9 - together) * 0.5 * (self.groups == 3) * (not self.specialised.streams)
         if self.specialised.only_multiplies:  # a block's arithmetic can only meet the next block's products
             return np.where(self.relay, 0.95 - 1.5 / np.maximum(self.blocks_each(), 2), 0.3 * together)
         return together + 0.04 * self.knobs.get("lazy", 0) + 0.03 * self.knobs.get("offsets", 0)
@@ -246,6 +251,10 @@ class SpecialisedModel(Model):
 
     def between_blocks_us(self) -> Array:
         return (np.where(self.knobs["run"] > 0, 0.4, 1.8) + 0.5 * (self.cluster > 1)) * np.where(self.relay, 0.3, 1)
+
+    def merge_us(self) -> Array:
+        """Each part also fills the pipeline again, and has to find its own maxima."""
+        return super().merge_us() + 0.015 * self.matrix_us() * self.blocks_each() * bool(self.family.split)
 
     def blocks_each(self) -> Array:
         run = np.maximum(self.knobs["run"], 1) * self.walk
