@@ -10,7 +10,7 @@ from nautilus.ir.build import TRUE, Rewriter, apply, cast, const, where
 from nautilus.ir.expr import Axis, Const, Expr, in_order, is_map, tensors_read
 from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.ops import REDUCERS, identity
-from nautilus.ir.sizes import Bucket, ceil_div, exact_quotient
+from nautilus.ir.sizes import Bucket, exact_quotient
 from nautilus.ir.tile import BLOCK, Across, Assign, Collapse, Enter, Inside, Kernel, Loop, Store, Var, When
 from nautilus.schedules.blocks import accumulated
 from nautilus.schedules.emitter import Emitter, contracted, tidied
@@ -69,8 +69,10 @@ class _Lowering:
         part = self._part_of(axis)
         if part is None:
             return start, stop
-        share = ceil_div(ceil_div(axis.size, self.tiles[axis]), part.size) * self.tiles[axis]
-        return apply("max", start, part * share), apply("min", stop, (part + 1) * share)
+        # Shares are cut from what the bounds leave, or a window would fall to one member alone.
+        whole_round = self.tiles[axis] * part.size
+        share = (apply("max", stop - start, 0) + (whole_round - 1)) // whole_round * self.tiles[axis]
+        return start + part * share, apply("min", stop, start + (part + 1) * share)
 
     def value(self, expr: Expr) -> Expr:
         return self.out.value(self.contract(expr))
