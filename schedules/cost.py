@@ -277,8 +277,6 @@ class Model:
         for tensor, own in by_tensor.items():
             once = self.size(tensor.span) * tensor.dtype.itemsize
             passes = len({self.loops(offset.free) for t, offset in self.accesses if t is tensor})
-            if self.family.uneven:  # in order of length, neighbouring blocks no longer read the same
-                passes += self.knobs["longest_first"] * (once > self.target.cache_bytes) * 8
             missed = np.clip(live / self.target.cache_bytes - 0.5, 0, 1) * (passes - 1)
             device = device + np.minimum(own * self.blocks, once * (1 + missed + 0.04 * (passes - 1)))
         rate = min(self.target.cache_bytes_per_us / self.target.processors, PROCESSOR_BYTES * self.target.cycles_per_us)

@@ -210,9 +210,7 @@ class Family:
         found = {self.knob_of(a): self._tile_sizes(a) for a in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP)}
         in_loops = any(axis in self.nesting for dot in self.dots for axis in (*dot.free, dot.axis))
         found["warps"] = [2, 4, 8] if self.dots else [1, 2, 4, 8, 16, 32]
-        found["stages"] = (
-            [2, 3, 4, 6] if in_loops else [1, 2, 3] if any(map(self.graph.riders, self.graph.live_folds)) else [1]
-        )
+        found["stages"] = [2, 3, 4, 6] if in_loops else [1]
         if self.walked:
             found[WALK] = [n for n in (1, 4, 16, 64) if n <= max(self.bucket.typical(self.walked.size), 1)]
             found["stages"] = [2, 3, 4]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from nautilus.ir.build import const
-from nautilus.ir.expr import Axis
+from nautilus.ir.expr import Axis, walk
 from nautilus.ir.sizes import ceil_div
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Enter, Kernel, Loop, Statement
@@ -28,7 +28,10 @@ class Riding(Family):
         if self.split:
             even = (target.processors * n for n in (3, 4, 8))
             found[SPLIT] = sorted({*found[SPLIT], *(n for n in even if n <= found[SPLIT][-1])})
-            found |= {DEALT: [1, 0]} | ({"early": [1, 0]} if "early" in found else {})
+            # The search for a position counts on earlier tiles having lower indices.
+            olds = {state.old for state in self.split.states}
+            any_order = olds.isdisjoint(walk(*(state.term for state in self.split.states)))
+            found |= {DEALT: [1, 0] if any_order else [0]} | ({"early": [1, 0]} if "early" in found else {})
         return found
 
 

@@ -175,13 +175,13 @@ class _Arranger:
         result: list[Statement] = []
         for statement in body:
             place = len(result)
-            while place and rank(result[place - 1]) > rank(statement) and _commute(result[place - 1], statement):
+            while place and rank(result[place - 1]) > rank(statement) and commute(result[place - 1], statement):
                 place -= 1
             result.insert(place, statement)
         return result
 
 
-def _commute(a: Statement, b: Statement) -> bool:
+def commute(a: Statement, b: Statement) -> bool:
     if not isinstance(a, Assign) or not isinstance(b, Assign):
         return False
     return a.var is not b.var and a.var not in read_by(b) and b.var not in read_by(a)
@@ -198,7 +198,7 @@ def tiles_last(kernel: Kernel) -> Kernel:
     moved: list[Statement] = []
     for statement in reversed(kernel.body[:last]):
         passed = list(statements(tuple(kept)))
-        free = isinstance(statement, Assign) and all(isinstance(s, Loop) or _commute(statement, s) for s in passed)
+        free = isinstance(statement, Assign) and all(isinstance(s, Loop) or commute(statement, s) for s in passed)
         movable = free and isinstance(statement, Assign) and kernel.span(statement.var) and not product_of(statement)
         (moved if movable else kept).insert(0, statement)
     return replace(kernel, body=(*kept, *moved, *kernel.body[last:]))
@@ -211,10 +211,10 @@ def loads_first(kernel: Kernel) -> Kernel:
         if isinstance(other, Loop):
             small = math.prod(kernel.tiles[axis] for axis in load.var.axes) <= MOST_HELD_EARLY
             inner = list(statements(other.body))
-            return small and all(isinstance(s, Assign) and _commute(load, s) for s in inner)
+            return small and all(isinstance(s, Assign) and commute(load, s) for s in inner)
         # Loads keep their order, unless the earlier one has to wait for data.
         leads = isinstance(other, Assign) and isinstance(other.value, Fetch) and not any(v.axes for v in read_by(other))
-        return _commute(load, other) and not leads
+        return commute(load, other) and not leads
 
     def hoisted(body: tuple[Statement, ...]) -> tuple[Statement, ...]:
         result: list[Statement] = []

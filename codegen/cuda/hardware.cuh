@@ -79,6 +79,8 @@ DEVICE void products_commit() { ORDERED("wgmma.commit_group.sync.aligned;" ::); 
 template <int PENDING> DEVICE void products_wait() { ORDERED("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING)); }
 // The assembler moves no wait across a loop. This one never repeats, since a grid has blocks.
 DEVICE void keep_order(int blocks) { ORDERED("{ .reg .pred p; setp.ge.s32 p, %0, 0; AGAIN: @p bra.uni ON; nanosleep.u32 0; bra.uni AGAIN; ON: }" ::"r"(blocks)); }
+// Nor does it move anything across this signal to a profiler, which is one instruction.
+DEVICE void fence_order() { asm volatile("pmevent 0;"); }
 DEVICE void pin(float& x) { ORDERED("" : "+f"(x) :); }
 DEVICE void pin(u32& x) { ORDERED("" : "+r"(x) :); }
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from nautilus.codegen.cuda.arrange import _commute, read_by
+from nautilus.codegen.cuda.arrange import commute, read_by
 from nautilus.codegen.cuda.forms import Form
 from nautilus.codegen.cuda.registers import RegisterWriter
 from nautilus.codegen.cuda.runs import Run
@@ -18,12 +18,6 @@ from nautilus.ir.ops import OPERATORS
 from nautilus.ir.tile import Across, Assign, Best, Collapse, Dot, Kernel, Loop, Running, Statement, Var
 
 COLUMNS = 4  # of a row, between two fences
-# The assembler moves nothing across this signal to a profiler, and it is one instruction.
-FENCE = """DEVICE void fence_order() {
-#ifdef __CUDA_ARCH__
-  asm volatile("pmevent 0;");
-#endif
-}"""
 
 
 def slow_terms_named(kernel: Kernel) -> Kernel:
@@ -50,7 +44,7 @@ def _layers(loop: Loop, row: Axis) -> dict[int, list[Assign]] | None:
     for statement in loop.body:
         if not isinstance(statement, Assign):
             return None
-        layer = max((n for n, earlier in placed if not _commute(earlier, statement)), default=-1)
+        layer = max((n for n, earlier in placed if not commute(earlier, statement)), default=-1)
         if row in statement.var.axes:
             if any(_spoils(node, row) for node in walk(statement.value)):
                 return None

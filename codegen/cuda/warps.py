@@ -6,7 +6,7 @@ from nautilus.codegen.cuda.arrange import arranged, loads_first, read_by
 from nautilus.codegen.cuda.forms import Forms, Slot
 from nautilus.codegen.cuda.frame import Frame
 from nautilus.codegen.cuda.loads import LANES
-from nautilus.codegen.cuda.pacing import FENCE, PacedWriter, slow_terms_named
+from nautilus.codegen.cuda.pacing import PacedWriter, slow_terms_named
 from nautilus.codegen.cuda.scalars import Vocabulary, header
 from nautilus.codegen.cuda.sorting import scratch_bytes
 from nautilus.codegen.cuda.spreading import spreads
@@ -104,9 +104,6 @@ def frame(kernel: Kernel, bucket: Bucket) -> Frame:
         *out.lines,
     ]
     scratch = scratch_bytes(kernel)
-    shared, definitions = (
-        out.team.shared_bytes + warps * scratch,
-        (header("sorting"),) * bool(scratch) + (FENCE,) * paced,
-    )
+    shared, definitions = out.team.shared_bytes + warps * scratch, (header("sorting"),) * bool(scratch)
     resident = kernel.knobs.get("resident", 1)
     return Frame(words, lines, warps * LANES, shared, each=warps, resident=resident, definitions=definitions)

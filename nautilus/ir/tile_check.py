@@ -132,7 +132,8 @@ class _Checker:
                 self.access(node.tensor, node.offset, node.mask)
             case Collapse():
                 self.need(node.op in ("sum", "prod", "max", "min"), f"a tile cannot be collapsed by {node.op}")
-                spans = node.axis in node.args[0].free and node.axis in self.kernel.tiles
+                tile = self.kernel.tiles.get(node.axis)
+                spans = tile == 1 or (tile is not None and node.axis in node.args[0].free)
                 self.need(spans, f"a tile is collapsed along {node.axis.name}, which it does not span")
             case Running():
                 self.need(all(node.axis in term.free for term in node.terms), "a scan's terms do not span its axis")

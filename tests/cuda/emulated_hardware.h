@@ -100,6 +100,7 @@ inline void prefetch_map(const TensorMap&) {}
 template <int> void give_registers() {}
 template <int> void take_registers() {}
 inline void keep_order(int) {}
+inline void fence_order() {}
 inline void pin(float&) {}
 inline void pin(u32&) {}
 

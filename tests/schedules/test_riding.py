@@ -42,6 +42,24 @@ def test_dealt_tiles_cover_each_row_once(fn, tile, parts, monkeypatch):
         torch.testing.assert_close(tuple(found), fn(*args), rtol=1e-4, atol=1e-4)
 
 
+def test_the_first_of_tied_rows_wins_in_any_order_that_is_offered(monkeypatch):
+    def scaled_and_placed(x):
+        return x / x.sum(-1, keepdim=True), x.argmax(0)
+
+    monkeypatch.setattr(crossing, "LEAST_BYTES", 0)
+    monkeypatch.setattr(crossing, "LEAST_ROWS", 0)
+    args = [torch.randint(1, 4, (70, 90)).float()]
+    program, pieces = searched(scaled_and_placed, args)
+    (space,) = spaces_of(pieces)
+    plan = unpruned(space.plans[0])
+    orders = {choice.knobs["dealt"]: choice for choice in plan.stages[0].choices if "dealt" in choice.knobs}
+    assert orders
+    for choice in orders.values():
+        decision = Decision(plan, (replace(choice, knobs={**choice.knobs, "i0": 4, "split": 3}),))
+        found = run(link(program, pieces, {space: decision}), scaled_and_placed, args)
+        torch.testing.assert_close(tuple(found), scaled_and_placed(*args))
+
+
 def test_long_blocks_that_could_crowd_do_not_start_early():
     choices = [c.knobs for c in _stage(centred_and_summed, (1 << 20, 24), (24,)).choices if "dealt" in c.knobs]
     assert {
