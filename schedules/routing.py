@@ -1,8 +1,7 @@
 """A product whose weights each row picks by an index, as a grouped product: rows that pick alike share tiles.
 
 It is all algebra. The rows are counted and given places, each group is padded to whole tiles, and tiles that the
-counts leave empty are skipped at run time. So the host never waits. Where groups are small on average but a few may
-take most of the rows, there are tiles of two heights, and each group's count decides which it gets.
+counts leave empty are skipped at run time. So the host never waits.
 """
 
 from collections.abc import Sequence
@@ -13,7 +12,6 @@ import torch
 from nautilus.ir import build
 from nautilus.ir.algebra import Definition, Program, Step, Update, axes_of, fresh_name, names_in
 from nautilus.ir.build import (
-    TRUE,
     apply,
     cast,
     const,
@@ -29,7 +27,7 @@ from nautilus.ir.build import (
     where,
 )
 from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Tensor, in_order, is_map, walk
-from nautilus.ir.sizes import ceil_div, exact_quotient, power_of_two_above, product
+from nautilus.ir.sizes import exact_quotient, power_of_two_above, product
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_elementwise
@@ -38,48 +36,15 @@ from nautilus.schedules.storage import live_steps, mutated_by
 
 LEAST_SAVED = 1 << 23  # weights that need not be read again, which pays for the launches that sort the rows
 SMALLEST_TILE, LARGEST_TILE = 16, 128
-FEWEST_TALL_TILES = 16  # that the rows could fill: fewer cannot repay launches of their own
-CROWDED = LARGEST_TILE // 2  # a group of more rows gets the tall tiles, which are then at least half full
-
-
-@dataclass(frozen=True)
-class _Tier:
-    """Tiles of one height, for the groups with `fewest` to `most` rows. Their places begin at `first`."""
-
-    height: int
-    tiles: int
-    first: int = 0
-    fewest: int = 0
-    most: int | None = None
-
-    @property
-    def end(self) -> int:
-        return self.first + self.tiles * self.height
-
-    def takes(self, count: Expr) -> Expr:
-        return (count >= self.fewest if self.fewest else TRUE) & (count <= self.most if self.most else TRUE)
-
-
-def _tiers(typical: int, rows: int, groups: int) -> list[_Tier]:
-    """With room for any routing of as many as `rows`."""
-
-    def room(height: int, used: int) -> int:
-        return min(rows, (rows + used * (height - 1)) // height)
-
-    height = min(max(power_of_two_above(3 * typical // (2 * groups)), SMALLEST_TILE), LARGEST_TILE)
-    if height == LARGEST_TILE or typical < FEWEST_TALL_TILES * LARGEST_TILE:
-        return [_Tier(height, room(height, groups))]
-    short = _Tier(height, min(room(height, groups), groups * ceil_div(CROWDED, height)), most=CROWDED)
-    return [short, _Tier(LARGEST_TILE, room(LARGEST_TILE, min(groups, rows // (CROWDED + 1))), short.end, CROWDED + 1)]
 
 
 @dataclass(frozen=True)
 class _Routes:
-    """`place[row]` is first + tile·height + lane, and `source` its inverse. An empty tile's owner is `groups`."""
+    """`place[row]` is tile·height + lane, `source[tile, lane]` its inverse, and `group[tile]` is `groups` if empty."""
 
     place: Tensor
     source: Tensor
-    owners: dict[_Tier, Tensor]
+    group: Tensor
     groups: int
 
 
@@ -174,60 +139,54 @@ class _Router:
         (row,) = axes_of([product(sizes)])
         key = substitute(pick, dict(zip(rows, unflatten(row, sizes), strict=True)))
         routes = self.routes.get(key) or self.routes.setdefault(key, self._sorted(key, row, step))
-        place, found = _index(routes.place, flatten(rows, sizes)), []
-        for tier, owner in routes.owners.items():
-            tile, lane, *own = axes_of((tier.tiles, tier.height, *(axis.size for axis in columns)))
-            depth = axes_of((tier.tiles, tier.height, node.axis.size))[-1]
-            here = tile * tier.height + lane + tier.first
-            source = _index(routes.source, here)
-            moved = dict(zip((*rows, node.axis), (*unflatten(source, sizes), depth), strict=True))
-            # An earlier product over the same routes has left each row just where this one wants it.
-            operand = build.replace(substitute(self.results(left), moved), {_index(routes.place, source): here})
-            if operand not in self.operands:
-                dtype = node.operands or node.dtype
-                self.operands[operand] = self._define(step, "rows", (tile, lane, depth), operand, dtype)
-            depth, group, chosen = fresh_axis(depth.size), _index(owner, tile), fresh_axis(routes.groups)
-            operand = build.widen(load(self.operands[operand], (tile, lane, depth)))
-            places = {node.axis: depth, chosen: apply("max", apply("min", group, routes.groups - 1), 0)}
-            picked = substitute(build.replace(weight, {pick: chosen}), places | dict(zip(columns, own, strict=True)))
-            total = where(group < routes.groups, reduce("sum", depth, operand * picked, node.operands), 0)
-            dtype = step.tensor.dtype if node.operands == step.tensor.dtype else node.dtype
-            grouped = self._define(step, "grouped", (tile, lane, *own), total, dtype)
-            self.grouped.add(grouped)
-            at = place
-            if len(routes.owners) > 1:  # both sides of a choice are loaded
-                at = apply("min", apply("max", place, tier.first), tier.end - 1) - tier.first
-            found.append(build.widen(load(grouped, (at // tier.height, at % tier.height, *columns))))
-        return where(place < next(iter(routes.owners)).end, found[0], found[-1]) if len(found) > 1 else found[0]
+        tiles, height = routes.source.shape
+        tile, lane, *own = axes_of((tiles, height, *(axis.size for axis in columns)))
+        depth, source = axes_of((tiles, height, node.axis.size))[-1], _index(routes.source, tile, lane)
+        left = substitute(
+            self.results(left), dict(zip((*rows, node.axis), (*unflatten(source, sizes), depth), strict=True))
+        )
+        # An earlier product over the same routes has left each row just where this one wants it.
+        left = build.replace(left, {_index(routes.place, source): tile * height + lane})
+        if left not in self.operands:
+            self.operands[left] = self._define(step, "rows", (tile, lane, depth), left, node.operands or node.dtype)
+        depth, group, chosen = fresh_axis(depth.size), _index(routes.group, tile), fresh_axis(routes.groups)
+        left = build.widen(load(self.operands[left], (tile, lane, depth)))
+        places: dict[Axis, Expr] = {node.axis: depth, chosen: apply("max", apply("min", group, routes.groups - 1), 0)}
+        weight = substitute(build.replace(weight, {pick: chosen}), places | dict(zip(columns, own, strict=True)))
+        total = where(group < routes.groups, reduce("sum", depth, left * weight, node.operands), 0)
+        dtype = step.tensor.dtype if node.operands == step.tensor.dtype else node.dtype
+        grouped = self._define(step, "grouped", (tile, lane, *own), total, dtype)
+        self.grouped.add(grouped)
+        place = _index(routes.place, flatten(rows, sizes))
+        return build.widen(load(grouped, (place // height, place % height, *columns)))
 
     def _sorted(self, key: Expr, row: Axis, step: Definition) -> _Routes:
         assert isinstance(key.args[1], Const)
-        groups = key.args[1].value
-        tiers = _tiers(self.bucket.typical(row.size), self.bucket.largest(row.size), groups)
+        groups, most = key.args[1].value, self.bucket.largest(row.size)
+        height = min(
+            max(power_of_two_above(3 * self.bucket.typical(row.size) // (2 * groups)), SMALLEST_TILE), LARGEST_TILE
+        )
+        tiles = min(most, (most + groups * (height - 1)) // height)
         group, until = axes_of((groups, row.size))
         each = fresh_axis(row.size)
         joins = cast(apply("eq", substitute(key, {row: each}), group), torch.int32)
         counts = self._define(step, "counts", (group, until), series("sum", each, until, joins), torch.int32)
 
-        def count(of: Expr) -> Expr:
-            return _index(counts, of, const(row.size - 1))
-
-        def tiles_before(tier: _Tier, limit: Expr) -> Expr:
+        def tiles_before(limit: Expr) -> Expr:
             other = fresh_axis(groups)
-            own = (count(other) + (tier.height - 1)) // tier.height
-            return reduce("sum", other, cast(where((other < limit) & tier.takes(count(other)), own, 0), torch.int32))
+            own = (_index(counts, other, const(row.size - 1)) + (height - 1)) // height
+            return reduce("sum", other, cast(where(other < limit, own, 0), torch.int32))
 
-        starts = [cast(tiles_before(tier, key), torch.int64) * tier.height + tier.first for tier in tiers]
-        at = where(tiers[0].takes(count(key)), starts[0], starts[-1]) + _index(counts, key, row) - 1
-        place, owners = self._define(step, "place", (row,), at, torch.int32), {}
-        for tier in tiers:
-            (tile,), other = axes_of([tier.tiles]), fresh_axis(groups)
-            passed = reduce("sum", other, cast(tiles_before(tier, other + 1) <= cast(tile, torch.int32), torch.int32))
-            owners[tier] = self._define(step, "group", (tile,), passed, torch.int32)
-        source = self._define(step, "source", axes_of([tiers[-1].end]), const(0), torch.int32)
-        self.steps.append(Update(source, (row,), (_index(place, row),), cast(row, torch.int32)))
-        self.stored |= {counts, place, *owners.values()}
-        return _Routes(place, source, owners, groups)
+        at = cast(tiles_before(key), torch.int64) * height + _index(counts, key, row) - 1
+        place = self._define(step, "place", (row,), at, torch.int32)
+        (tile,), other = axes_of([tiles]), fresh_axis(groups)
+        passed = reduce("sum", other, cast(tiles_before(other + 1) <= cast(tile, torch.int32), torch.int32))
+        owner = self._define(step, "group", (tile,), passed, torch.int32)
+        source = self._define(step, "source", axes_of((tiles, height)), const(0), torch.int32)
+        at = _index(place, row)
+        self.steps.append(Update(source, (row,), (at // height, at % height), cast(row, torch.int32)))
+        self.stored |= {counts, place, owner}
+        return _Routes(place, source, owner, groups)
 
     def _define(self, step: Definition, role: str, axes: Sequence[Axis], body: Expr, dtype: torch.dtype) -> Tensor:
         name = fresh_name(f"{step.tensor.name}_{role}", self.names)

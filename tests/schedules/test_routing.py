@@ -12,7 +12,7 @@ from nautilus.ir.tile import Loop, statements
 from nautilus.schedules import routing
 from tests.cuda.cases import FAST, assert_matches, scheduled
 from tests.cuda.emulation import emulated
-from tests.schedules.running import assert_right, best_schedule, run
+from tests.schedules.running import assert_right, best_schedule
 
 EXPERTS = 5
 ROUTES = {
@@ -47,17 +47,6 @@ def test_any_routing_is_right(eagerly, fn):
     assert any("grouped" in kernel.name for kernel in best_schedule(fn, *layer_inputs(Draw("cpu", 0), 37)).kernels)
     for route in ROUTES:
         assert_right(compiled, fn, layer_inputs(Draw("cpu", 0), 37, route))
-
-
-@pytest.mark.parametrize("fn", [mixture_of_experts, by_einsum])
-def test_the_counts_decide_between_tiles_of_two_heights(eagerly, monkeypatch, fn):
-    monkeypatch.setattr(routing, "FEWEST_TALL_TILES", 1)
-    x, _, *rest = args = layer_inputs(Draw("cpu", 0), 100)
-    schedule = best_schedule(fn, *args)
-    assert {t.shape[1] for k in schedule.kernels for t in k.tensors if "grouped" in t.name} == {64, 128}
-    for counts in ([40] * 5, [0, 0, 200, 0, 0], [64, 65, 0, 70, 1], [65, 5, 65, 0, 65], [129, 64, 3, 2, 2]):
-        experts = torch.arange(EXPERTS).repeat_interleave(torch.tensor(counts))[torch.randperm(200)].view(100, 2)
-        assert_right(lambda *args: run(schedule, fn, args), fn, (x, experts, *rest))
 
 
 def test_the_number_of_tokens_may_change(eagerly):
