@@ -16,7 +16,7 @@ from nautilus.ir.build import const
 from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, is_map, walk
 from nautilus.ir.graph import Role
 from nautilus.ir.ops import OPERATORS
-from nautilus.ir.space import Choice
+from nautilus.ir.space import Choice, shapes_blocks
 from nautilus.ir.strides import contiguous_axis, is_aligned
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running, Var
@@ -31,7 +31,8 @@ LONG_OPERATORS = {"mul": 8, "mod": 60, "floordiv": 60}
 MISALIGNED = 2.0  # how much longer a product then takes
 SECTOR = 32  # the fewest bytes that a read moves
 MOST_REGISTERS, MOST_THREADS = 255, 2048
-MOST_MEMBERS, MOST_VARIED, REFINEMENTS, CHOICES_KEPT, SLOWEST_KEPT = 6000, 60, 2, 400, 2.5
+MOST_MEMBERS, MOST_VARIED, REFINEMENTS, CHOICES_KEPT, SLOWEST_KEPT = 6000, 60, 3, 400, 2.5
+MOST_OF_A_SHAPE = 64
 Array = Any
 
 
@@ -332,10 +333,16 @@ def _varied(members: Array, shape: list[int]) -> Array:
     return np.concatenate([(members + (np.arange(n)[:, None] - at) * step).ravel() for at, step, n in changes])
 
 
+def _occurrences(keys: Array) -> Array:
+    """For each key, how many equal ones come before it."""
+    order = np.argsort(keys, kind="stable")
+    return (np.arange(len(keys)) - np.searchsorted(keys[order], keys[order]))[np.argsort(order)]
+
+
 def choices(family: Family, target: Target, model: Callable[..., Model] = Model) -> list[Choice]:
     """The members of the family that fit and are not hopeless, the fastest first.
 
-    A large family is sampled, and then searched around its best members.
+    A large family is sampled, and then searched around its best members. No one shape of block crowds out the rest.
     """
     ranges = family.knobs(target)
     shape = [len(values) for values in ranges.values()]
@@ -344,17 +351,22 @@ def choices(family: Family, target: Target, model: Callable[..., Model] = Model)
         places = zip(ranges.values(), np.unravel_index(members, shape), strict=True)
         return np.stack([np.array(values, float)[at] for values, at in places])
 
-    def ranked(members: Array) -> tuple[Array, Array]:
-        times = np.broadcast_to(
-            model(family, dict(zip(ranges, table(members), strict=True)), target).total_us(), len(members)
-        )
-        best = np.argsort(times, kind="stable")[:CHOICES_KEPT]
-        return members[best], times[best]
+    def ranked(members: Array) -> tuple[Array, Array, Array]:
+        """The best, their times, and the best of each shape."""
+        values = table(members)
+        times = np.broadcast_to(model(family, dict(zip(ranges, values, strict=True)), target).total_us(), len(members))
+        order = np.argsort(times, kind="stable")
+        places = np.array(np.unravel_index(members[order], shape)) * shaping[:, None]
+        standing = _occurrences(np.ravel_multi_index(tuple(places), shape))
+        best = order[standing < MOST_OF_A_SHAPE][:CHOICES_KEPT]
+        return members[best], times[best], members[order[standing == 0][:MOST_VARIED]]
 
-    count = math.prod(shape)
-    members, times = ranked(np.sort(np.random.default_rng(0).choice(count, min(count, MOST_MEMBERS), replace=False)))
+    count, shaping = math.prod(shape), np.array([shapes_blocks(knob) for knob in ranges])
+    members, times, leaders = ranked(np.sort(np.random.default_rng(0).choice(count, min(count, MOST_MEMBERS), False)))
     for _ in range(REFINEMENTS if count > MOST_MEMBERS else 0):
-        members, times = ranked(np.union1d(members, _varied(members[:MOST_VARIED], shape)))
+        members, times, leaders = ranked(
+            np.union1d(members, _varied(np.union1d(leaders, members[:MOST_VARIED]), shape))
+        )
     kept = np.isfinite(times) & (times <= SLOWEST_KEPT * times[0])
     rows = zip(table(members[kept]).T.astype(int).tolist(), times[kept].tolist(), strict=True)
     return [Choice(family.name, dict(zip(ranges, row, strict=True)), time) for row, time in rows]

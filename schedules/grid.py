@@ -11,7 +11,7 @@ from nautilus.ir.tile import BLOCK
 from nautilus.schedules.family import MEMBER, Family
 
 BAND = 16  # tiles of one axis that neighbouring blocks cover, so that both operands of a product stay in the cache
-SECTION_BYTES = 24 << 20  # about what the cache keeps of data that all processors read
+SECTION_BYTES = 16 << 20  # of data that all processors read; the cache also has to pass each block's own
 
 
 def block_starts(

@@ -27,6 +27,7 @@ GENERATOR_KNOBS = (
     "turns",
     "relay",
     "hold",
+    "halves",
     "lazy",
     "offsets",
     "cluster",

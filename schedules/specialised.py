@@ -18,7 +18,7 @@ from nautilus.schedules.cost import EARLY_LAUNCH_US, LANES, Array, Model, larges
 from nautilus.schedules.family import LARGEST_MATRIX, CudaFamily
 
 GROUP_ROWS, LONGEST_PROMOTED, DEPTH = 64, 128, 16
-HANDOVER_US, SEARCH_SLOTS = 0.06, 5
+HANDOVER_US, SEARCH_SLOTS = 0.1, 5
 BETWEEN_POWERS = (96, 160, 192, 224)  # more widths of a tile, one of which may fill the last round of blocks
 
 
@@ -29,7 +29,8 @@ class Specialised(CudaFamily):
     `lazy` lets a reference lag, `narrow` rounds a product that waits for another, and `cluster` blocks share their
     loads. Blocks persist if `run` gives them tiles in runs. `offsets` scales and centres an exponent in one step.
     With `relay`, each warpgroup has blocks of its own, and ends one while the other multiplies.
-    `hold` keeps in registers the left operands that no loop changes.
+    `hold` keeps in registers the left operands that no loop changes. With `halves`, a warpgroup works on the first
+    64 rows of a product while the tensor cores make the next.
     """
 
     label: ClassVar = "cuda groups"
@@ -89,6 +90,8 @@ class Specialised(CudaFamily):
             found["narrow"] = [0, 1]
         if self.late_sums:
             found["overlap"] = [2, 1, 0]
+        elif self.steady and not self.streams:
+            found["halves"] = [1, 0]
         if any(state.slack for fold in self.graph.live_folds for state in fold.states):
             found["lazy"] = [1, 0]
         if self.rounds_powers:
@@ -162,6 +165,8 @@ class SpecialisedModel(Model):
         self.invalid = self.invalid | ((knobs["run"] > 1) & (knobs.get("longest_first", 0) == 1))
         self.invalid = self.invalid | ((self.walk > 1) & (self.cluster > 1))
         self.invalid = self.invalid | ~np.isin(self.tiles[family.row] / (GROUP_ROWS * self.sharers), (1, 2, 4))
+        self.halves = np.equal(knobs.get("halves", 0), 1)
+        self.invalid = self.invalid | (self.halves & (self.tiles[family.row] == GROUP_ROWS * self.sharers))
         in_turn = (self.groups == 2) & (knobs["turns"] == 1) & (knobs["run"] == 1) & (self.blocks > target.processors)
         self.invalid = self.invalid | (self.relay & ~in_turn)
         self.invalid = self.invalid | ((self.cluster > 1) & ~pairs_up) | ((knobs["turns"] == 1) & (self.groups == 1))
@@ -240,21 +245,23 @@ class SpecialisedModel(Model):
         turns, overlap = self.knobs["turns"], np.interp(self.knobs.get("overlap", 0), (0, 1, 2), (0, 1, 0.97))
         overlap = np.maximum(overlap, (self.walk > 1) * (self.groups > 1))
         together = np.where(self.groups > 1, 0.4 + 0.02 * turns + 0.42 * overlap, 0.1 * (warps >= 8) + 0.4 * overlap)
-        together = together + (0.9 - together) * 0.5 * (self.groups == 3) * (not self.specialised.streams)
+        apart = 0.15 * (self.groups == 3) * (not self.specialised.streams) + 0.3 * self.halves
+        together = together + (0.9 - together) * apart
         if self.specialised.only_multiplies:  # a block's arithmetic can only meet the next block's products
             return np.where(self.relay, 0.95 - 1.5 / np.maximum(self.blocks_each(), 2), 0.3 * together)
         return together + 0.04 * self.knobs.get("lazy", 0) + 0.03 * self.knobs.get("offsets", 0)
 
     def start_us(self) -> Array:
         """A block that persists has its next tiles loading while it finishes this one."""
-        return np.where(self.knobs["run"] > 0, 0.3, super().start_us())
+        walks_ahead = 1 + (self.walk > 1) * self.walk / (self.knobs["stages"] - 1)
+        return np.where(self.knobs["run"] > 0, 0.3, super().start_us()) * walks_ahead
 
     def between_blocks_us(self) -> Array:
         return (np.where(self.knobs["run"] > 0, 0.4, 1.8) + 0.5 * (self.cluster > 1)) * np.where(self.relay, 0.3, 1)
 
     def merge_us(self) -> Array:
         """Each part also fills the pipeline again, and has to find its own maxima."""
-        return super().merge_us() + 0.015 * self.matrix_us() * self.blocks_each() * bool(self.family.split)
+        return super().merge_us() + 0.08 * self.matrix_us() * self.blocks_each() * bool(self.family.split)
 
     def blocks_each(self) -> Array:
         run = np.maximum(self.knobs["run"], 1) * self.walk
@@ -262,5 +269,5 @@ class SpecialisedModel(Model):
         if not self.family.uneven:
             return each
         sorted_first = self.knobs["longest_first"] == 1
-        evenly = np.maximum(self.blocks / self.target.processors, 1) * 1.01
+        evenly = np.maximum(self.blocks / self.target.processors, 1) * 1.025
         return np.where(sorted_first, evenly, each * np.where(self.knobs["run"] == 1, 1.1, 1))

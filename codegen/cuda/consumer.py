@@ -19,6 +19,7 @@ from nautilus.codegen.cuda.forms import Form, Forms, Place, Slot
 from nautilus.codegen.cuda.instructions import Product
 from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, GROUP_THREADS, Layout, Ring
 from nautilus.codegen.cuda.registers import RegisterWriter
+from nautilus.codegen.cuda.row_steps import RowStep, by_rows
 from nautilus.codegen.cuda.runs import Run
 from nautilus.codegen.cuda.scalars import NARROW, Vocabulary
 from nautilus.codegen.cuda.staging import load_operand, store_by_copy
@@ -75,7 +76,7 @@ class Consumer(RegisterWriter):
             return super().each(form, run)
         heads = []
         for axis, count in self.counts(form, run).items():
-            number, registers = self.piece[axis]
+            number, registers = self.piece.get(axis, ("0", self.counts(form)[axis]))
             own = registers // (run.length if run and run.axis is axis else 1)
             heads.append(f"PIECE({self.counter(axis)}, {number}, {own}, {count}) ")
         return "".join(heads)
@@ -270,7 +271,8 @@ class Consumer(RegisterWriter):
             tile += f" + ({first}) * {GROUP_ROWS * 2 // span * stride if across else GROUP_ROWS * span}"
         return f"matrix<{span}, {stride if across else 16}>({tile}) + ({step}) / 16", across
 
-    def _issue(self, products: Sequence[tuple[Var, Dot, str, str]]) -> _Flight:
+    def _issue(self, products: Sequence[tuple[Var, Dot, str, str]], block: int | None = None) -> _Flight:
+        """For every block of 64 rows, or for one."""
         flight, lines = _Flight([result for result, *_ in products], []), []
         for result, dot, left, right in products:
             blocks, sums = self.layout.row_blocks, self._array(result)
@@ -286,10 +288,16 @@ class Consumer(RegisterWriter):
             self.products[product] = None
             add = "k > 0" if is_const(dot.args[2], 0) else "1"
             steps = f"EACH(k, {self.kernel.tiles[dot.axis] // product.depth}) EACH(m, {blocks})"
+            steps += f" if (m == {block})" * (block is not None)
             lines.append(f"{steps} {product.name}({sums}[2 * m], {sums}[2 * m + 1], {a}, {b}, {add});")
             flight.arrays += [sums] if staged else [sums, left]
         fresh = {self._array(result) for result, dot, *_ in products if is_const(dot.args[2], 0)}
-        self._pin([array for array in flight.arrays if array not in fresh])
+        before = [array for array in flight.arrays if array not in fresh]
+        if block is not None:
+            before, flight.arrays = (
+                [f"{a}[{2 * block + n}]" for a in some for n in (0, 1)] for some in (before, flight.arrays)
+            )
+        self._pin(before)
         self.line("products_begin();", *lines, "products_commit();")
         self.flights.append(flight)
         return flight
@@ -330,8 +338,31 @@ class Consumer(RegisterWriter):
                 self._stream(loop, staggers)
             else:
                 with self.braces(self.loop_head(loop)):
-                    self._body(loop.body, self._takes_turns(loop))
+                    if step := by_rows(loop, self.layout):
+                        self._by_rows(step, self._takes_turns(loop))
+                    else:
+                        self._body(loop.body, self._takes_turns(loop))
             self._release(releases)
+
+    def _by_rows(self, step: RowStep, takes_turns: bool) -> None:
+        outer, self.known = self.known, set(self.known)
+        self.line(*["named_wait(1 + group, 256);"] * takes_turns)
+        for result, _ in step.products:
+            self.known.add(result)
+            self.declare(result, self.forms.usual(result))
+        products = [(result, dot, *self._operands(dot)) for result, dot in step.products]
+        flights = [self._issue(products, block) for block in range(self.layout.row_blocks)]
+        flights[-1].releases += step.rings
+        self.line(*[self.pass_turn] * takes_turns)
+        for statement in step.shared:
+            self._statement(statement, [])
+        for block, flight in enumerate(flights):
+            self._wait([flight])
+            later, self.flights, self.piece = self.flights, [], {self.layout.row: (str(block), 2)}
+            with self.braces(""):
+                self._body(step.own, takes_turns=False)
+            self.flights, self.piece = later, {}
+        self.known = outer
 
     def _takes_turns(self, loop: Loop) -> bool:
         return self.turns and any(map(product_of, loop.body)) and not any(isinstance(s, Loop) for s in loop.body)

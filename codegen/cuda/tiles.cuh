@@ -22,7 +22,7 @@ DEVICE float exp_minus_one(float x) {
   float series = fmaf(fmaf(fmaf(fmaf(fmaf(x, 1.f / 5040, 1.f / 720), x, 1.f / 120), x, 1.f / 24), x, 1.f / 6), x, .5f);
   return select(fabsf(x) < .4f, fmaf(series * x, x, x), power_of_two(x * 1.4426950408889634f) - 1.f);
 }
-template <class T, int ROWS, int COLUMNS> DEVICE void pin(T (&x)[ROWS][COLUMNS]) { EACH(r, ROWS) EACH(c, COLUMNS) pin(x[r][c]); }
+template <class T, int COUNT> DEVICE void pin(T (&x)[COUNT]) { EACH(r, COUNT) pin(x[r]); }
 
 struct Sum { template <class T> DEVICE T operator()(T a, T b) { return a + b; } };
 struct Prod { template <class T> DEVICE T operator()(T a, T b) { return a * b; } };

@@ -31,7 +31,7 @@ _KEPT_WHOLE = (
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Any] = {**_core_aten_decompositions_post_autograd(), **get_decompositions(_BEYOND_CORE)}
-    return {
+    return {aten.linalg_vector_norm.default: _norm_from_the_front} | {
         operator: _for_real_numbers(decomposition)
         for operator, decomposition in table.items()
         if rule_for(operator) is None
@@ -40,13 +40,20 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
 
 
+def _norm_from_the_front(x: torch.Tensor, order: Any = 2, dims: Any = None, *args: Any, **kwargs: Any) -> Any:
+    """In torch 2.11, a traced norm keeps a dimension of size 1 that is counted from the back."""
+    if not x.ndim or min(dims or [0]) >= 0:
+        return NotImplemented
+    return aten.linalg_vector_norm.default(x, order, [dim % x.ndim for dim in dims], *args, **kwargs)
+
+
 def is_decomposed(operator: Any) -> bool:
     return str(operator) in _decomposed_names()  # a node's record of its operator is a copy, which equals nothing
 
 
 @cache
 def _decomposed_names() -> frozenset[str]:
-    return frozenset(map(str, decompositions()))
+    return frozenset(str(operator) for operator in decompositions() if rule_for(operator) is None)
 
 
 def _for_real_numbers(decomposition: Callable[..., Any]) -> Callable[..., Any]:

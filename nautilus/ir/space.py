@@ -31,6 +31,11 @@ class Variant:
     rules: tuple[str, ...] = ()
 
 
+def shapes_blocks(knob: str) -> bool:
+    """Whether a knob says what work a block and its warps get, as a tile does. The others say how they go about it."""
+    return knob[1:].isdigit() or knob in ("warps", "split", "relay")
+
+
 @dataclass(frozen=True)
 class Choice:
     """One member of a family of programs. `family` and `knobs` name it for good, so they can be stored."""

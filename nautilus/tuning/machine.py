@@ -1,5 +1,6 @@
 """What the tuner needs of a device and a clock, and the GPU that provides it."""
 
+import gc
 import random
 import statistics
 import time
@@ -72,6 +73,7 @@ class Gpu:
                 yield
             finally:
                 self._last = None
+                gc.collect()  # a cycle that holds one frame holds the whole stack, and the callers' tensors
                 with suppress(RuntimeError):
                     torch.cuda.empty_cache()
 

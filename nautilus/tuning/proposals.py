@@ -5,17 +5,18 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import import_module
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
 
-from nautilus.ir.space import Choice
+from nautilus.ir.space import Choice, shapes_blocks
 from nautilus.tuning.builds import label
 from nautilus.tuning.trials import Trial
 
 # A seed may be estimated slower by a factor of e for each so many knob steps that part it from the earlier seeds.
-STEPS_FOR_E, FARTHEST_THAT_COUNTS, SEED_POOL = 8.0, 3.0, 400
-RECORDED_SEEDS, FAMILY_SEEDS = 3, 8
+STEPS_FOR_E, FARTHEST_THAT_COUNTS, SEED_POOL = 12.0, 2.0, 400
+RECORDED_SEEDS, FAMILY_SEEDS, SHAPE_SEEDS, SHAPE_DOUBT = 3, 8, 8, 1.15
 
 
 class Grid:
@@ -67,15 +68,24 @@ class Grid:
         return (names[at] for at in np.flatnonzero((steps > 0) & (steps <= reach)))
 
     def seeds(self, recorded: Iterable[Choice]) -> Iterator[str]:
-        """The best, those like the `recorded` winners, the best of each family, and then varied ones. Some repeat."""
+        """The best, those like the `recorded` winners, the best of each shape and family, and varied ones."""
         chosen = [next(iter(self.choices))]
         alike = (self.nearest(c.family, self.place(c.family, c.knobs), ()) for c in recorded if c.family in self.values)
         chosen += list(dict.fromkeys(filter(None, alike)))[:RECORDED_SEEDS]
         leaders = [next(iter(members)) for members in self.families.values()]
         # A library call has no knobs, costs no build, and is the time to beat.
-        chosen += sorted(leaders, key=lambda name: bool(self.places[name]))[:FAMILY_SEEDS]
+        families = sorted(leaders, key=lambda name: bool(self.places[name]))[:FAMILY_SEEDS]
+        chosen += [name for pair in zip_longest(self._shapes()[1:], families) for name in pair if name]
         yield from chosen
         yield from self.varied([*list(self.choices)[:SEED_POOL], *leaders], chosen)
+
+    def _shapes(self) -> list[str]:
+        """The best choice for each shape of block. The cost model is less sure of shapes than of switches."""
+        best, found = next(iter(self.choices.values())).estimate_us, dict[object, str]()
+        for name, choice in self.choices.items():
+            if choice.estimate_us <= SHAPE_DOUBT * best:
+                found.setdefault((choice.family, *(v for k, v in choice.knobs.items() if shapes_blocks(k))), name)
+        return list(found.values())[:SHAPE_SEEDS]
 
     def varied(self, names: Iterable[str], chosen: Sequence[str]) -> Iterator[str]:
         """Of `names`, each time the one that is best estimated and least like those before it and the `chosen`."""

@@ -136,11 +136,17 @@ CASES = {
     ),
     "walk": (
         suite.indexer_scores,
-        lambda d: (d.normal(11, 16, 32), d.normal(200, 32), d.uniform(11, 16)),
-        *(128, 128, FAST | {"run": 1, "walk": 4, "hold": 1}),
+        lambda d: (d.normal(11, 16, 32), d.normal(300, 32), d.uniform(11, 16)),
+        *(256, 128, FAST | {"run": 1, "walk": 4, "hold": 1, "halves": 1}),
     ),
     "fp8": (fp8_linear, _in_fp8, 128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
-    "nearest": (nearest, lambda d: (*_linear(300, 32, 900)(d), d.uniform(900)), 256, 96, FAST | {"run": 1, "hold": 1}),
+    "nearest": (
+        nearest,
+        lambda d: (*_linear(300, 32, 900)(d), d.uniform(900)),
+        256,
+        96,
+        FAST | {"run": 1, "halves": 1},
+    ),
 }
 
 

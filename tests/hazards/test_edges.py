@@ -65,6 +65,7 @@ def test_statistics_of_one_element(check, draw):
     x = draw.normal(5, 1)
     x[2] = float("inf")
     check(lambda x: (x.var(-1), x.softmax(-1), x.argmax(-1), x.logsumexp(-1), F.layer_norm(x, (1,))), x)
+    check(lambda x: (x.norm(dim=-1), x.norm(1, -1) * x[:, 0]), x)
 
 
 @in_both_types
