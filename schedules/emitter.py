@@ -190,7 +190,7 @@ def tidied(body: list[Statement]) -> tuple[Statement, ...]:
     live = set(walk(*(expr for s in every if not isinstance(s, Assign) for expr in expressions(s))))
     while fed := set(walk(*(s.value for s in every if isinstance(s, Assign) and s.var in live))) - live:
         live |= fed
-    result = _filtered(tuple(body), lambda s: not isinstance(s, Assign) or s.var in live)
+    result = filtered(tuple(body), lambda s: not isinstance(s, Assign) or s.var in live)
     reads = _reads(result)
     writes = Counter(s.var for s in statements(result) if isinstance(s, Assign))
     return _inlined(result, {var for var, count in writes.items() if count == 1 and reads[var] == 1})
@@ -206,8 +206,8 @@ def _reads(body: tuple[Statement, ...]) -> Counter[Expr]:
     return reads
 
 
-def _filtered(body: tuple[Statement, ...], keep: Callable[[Statement], bool]) -> tuple[Statement, ...]:
-    return tuple(replace(s, body=_filtered(s.body, keep)) if isinstance(s, Loop | When) else s for s in body if keep(s))
+def filtered(body: tuple[Statement, ...], keep: Callable[[Statement], bool]) -> tuple[Statement, ...]:
+    return tuple(replace(s, body=filtered(s.body, keep)) if isinstance(s, Loop | When) else s for s in body if keep(s))
 
 
 LONGEST_LINE = 7  # operations

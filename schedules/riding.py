@@ -10,6 +10,7 @@ import numpy as np
 from nautilus.ir.build import const
 from nautilus.ir.expr import Axis, walk
 from nautilus.ir.sizes import ceil_div
+from nautilus.ir.strides import VECTOR_BYTES
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Enter, Kernel, Loop, Statement
 from nautilus.schedules.cost import Array, Model, is_misaligned
@@ -18,6 +19,7 @@ from nautilus.schedules.family import SPLIT, Family
 
 DEALT = "dealt"  # the knob that deals tiles to the parts in turn, and the axis that counts the rounds
 FLYING_BYTES = 18 * 1024  # what memory delivers to one processor while a load is on its way
+JOINED_COLUMN_US = 0.0012
 LONG_US = 20.0  # past this, blocks that crowd on some processors cost more than an early start saves
 
 
@@ -48,6 +50,14 @@ class RidingModel(Model):
         ahead = 1 if any(map(is_misaligned, self.fetches)) else np.maximum(self.knobs["stages"] - 1, 1)
         flying = np.maximum(step * ahead * running, 1)
         return device * (np.hypot(1, FLYING_BYTES / flying) - 0.01 * self.knobs.get(DEALT, 0)), cache
+
+    def waiting_us(self) -> Array:
+        """Warps that outnumber a row's vectors hold different rows, and join every column's sums at each step."""
+        (fold,) = self.graph.live_folds
+        columns = sum(self.elements(state.var) for state in fold.states)
+        vector = max(VECTOR_BYTES // fetch.dtype.itemsize for fetch in self.fetches)
+        rows = np.clip(self.threads * vector * len(fold.states) / columns, 1, self.tiles[fold.axis])
+        return super().waiting_us() + self.steps[fold.axis] * columns * (rows - 1) ** 0.5 * JOINED_COLUMN_US
 
     def leaves_parts_idle(self, steps: Array) -> Array:
         return np.where(self.knobs[DEALT], self.parts > steps, super().leaves_parts_idle(steps))

@@ -165,6 +165,9 @@ class SpecialisedModel(Model):
         self.invalid = self.invalid | ((knobs["run"] > 1) & (knobs.get("longest_first", 0) == 1))
         self.invalid = self.invalid | ((self.walk > 1) & (self.cluster > 1))
         self.invalid = self.invalid | ~np.isin(self.tiles[family.row] / (GROUP_ROWS * self.sharers), (1, 2, 4))
+        # The assembler fits each instruction into the registers that a thread starts with.
+        widest = largest(self.tiles[a] for dot in family.dots for a in self.span(dot) if a is not family.row)
+        self.invalid = self.invalid | ((self.groups == 3) & (widest > 192))
         self.halves = np.equal(knobs.get("halves", 0), 1)
         self.invalid = self.invalid | (self.halves & (self.tiles[family.row] == GROUP_ROWS * self.sharers))
         in_turn = (self.groups == 2) & (knobs["turns"] == 1) & (knobs["run"] == 1) & (self.blocks > target.processors)

@@ -21,6 +21,7 @@ from nautilus.schedules import cost
 from nautilus.schedules.blocks import WIDEST_OPERAND, Layout, build_graph
 from nautilus.schedules.bounds import layout_floor_us, may_skip, memory_floor_us
 from nautilus.schedules.branches import drops_products
+from nautilus.schedules.checks import checked_apart
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.library import LIBRARY, library_choice, library_steps
 from nautilus.schedules.lowering import lower
@@ -287,7 +288,9 @@ class StageSearch:
         elif not self.empty:
             notes = tuple(line for step in program.steps for line in show_step(step))
             known = {*program.inputs, *program.outputs}
-            for kernel in self.search.kernels(choice, program.name, notes):
+            first, *rest = self.search.kernels(choice, program.name, notes)
+            apart = isinstance(self.search.families[choice.family], Specialised)
+            for kernel in (*(checked_apart(first) if apart else [first]), *rest):
                 steps += [Allocate(tensor) for tensor in kernel.tensors if tensor not in known]
                 steps.append(Launch(kernel, kernel.tensors))
                 known.update(kernel.tensors)

@@ -50,8 +50,8 @@ class Stage:
     """Tensors that are computed together, and the ways to do it.
 
     `program` says what is computed, and is the reference. `lower` gives a tile program of the same signature:
-    one kernel, a split reduction with its merge, or a library call. Stages of equal `key` have the same choices and
-    speed. `choices` holds every member that the cost model thinks can run, the fastest first.
+    one kernel, with any that checks its indices or merges its parts, or a library call. Stages of equal `key` have the
+    same choices and speed. `choices` holds every member that the cost model thinks can run, the fastest first.
     """
 
     key: str
