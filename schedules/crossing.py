@@ -27,8 +27,12 @@ def crossed(parts: list[Part], whole: Program) -> list[Part]:
 
 def _joins(region: Program, parts: list[Part], whole: Program) -> bool:
     """Put `region` into one of the last `parts`, if it can be."""
-    for place in range(len(parts) - 1, max(len(parts) - 1 - FARTHEST, -1), -1):
-        earlier = parts[place]
+    passed = 0
+    for place, earlier in zip(range(len(parts) - 1, -1, -1), reversed(parts), strict=True):
+        if isinstance(earlier, View) and earlier.tensor not in region.inputs:
+            continue
+        if (passed := passed + 1) > FARTHEST:
+            break
         if not isinstance(earlier, Program) or len(_definitions(earlier)) < len(earlier.steps):
             break
         if joined := _joined(earlier, region, whole) or _joined(region, earlier, whole):
@@ -52,9 +56,13 @@ def _joined(by_rows: Program, by_columns: Program, whole: Program) -> list[Part]
     width = column_steps[0].tensor.numel if plain else None
     if not isinstance(width, int) or not 1 < width <= LONGEST_ROW or set(by_columns.outputs) & set(by_rows.inputs):
         return None
-    shared = [
-        t for t in by_rows.inputs if isinstance(t, Tensor) and t in by_columns.inputs and t.shape[-1:] == (width,)
-    ]
+    # A region that has been joined before can also sum the columns of what it writes.
+    joined = [step for step in row_steps if step.tensor.shape[-2:] == (1, width) and step.tensor.numel == width]
+    row_steps = [step for step in row_steps if step not in joined]
+    held = (*by_rows.inputs, *(by_rows.outputs if joined else ()))
+    shared = [t for t in held if isinstance(t, Tensor) and t in by_columns.inputs and t.shape[-1:] == (width,)]
+    if any(step.tensor in by_columns.inputs for step in joined):
+        return None
     matrix = max(shared, key=lambda tensor: size(tensor.span) * tensor.dtype.itemsize, default=None)
     if matrix is None or size(matrix.span) * matrix.dtype.itemsize < LEAST_BYTES:
         return None
@@ -66,14 +74,14 @@ def _joined(by_rows: Program, by_columns: Program, whole: Program) -> list[Part]
     inline.bodies = {step.tensor: step for step in row_steps}
     moved = [_along_columns(replace(step, body=inline(step.body)), len(leading)) for step in column_steps]
     column = moved[0].axes[-1]
-    totals = [n for n in walk(*(step.body for step in moved)) if isinstance(n, Reduce) and column in n.free]
+    totals = [n for n in walk(*(step.body for step in (*joined, *moved))) if isinstance(n, Reduce) and column in n.free]
     if not 0 < len(totals) <= MOST_COLUMN_REDUCTIONS or any(n.axis.size != rows or n.free != {column} for n in totals):
         return None
     in_rows = (n for n in walk(*(step.body for step in row_steps)) if isinstance(n, Reduce))
     if any(node.axis.size != width or column in node.free or _runs_down(node, matrix) for node in in_rows):
         return None
     views = (View(step.tensor, own.tensor) for step, own in zip(column_steps, moved, strict=True))
-    return [region_of([*row_steps, *moved], whole), *views]
+    return [region_of([*row_steps, *joined, *moved], whole), *views]
 
 
 def _runs_down(node: Reduce, matrix: Tensor) -> bool:

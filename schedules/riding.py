@@ -49,7 +49,8 @@ class RidingModel(Model):
         # Scraps are not copied ahead.
         ahead = 1 if any(map(is_misaligned, self.fetches)) else np.maximum(self.knobs["stages"] - 1, 1)
         flying = np.maximum(step * ahead * running, 1)
-        return device * (np.hypot(1, FLYING_BYTES / flying) - 0.01 * self.knobs.get(DEALT, 0)), cache
+        stalls = 1 / (running * self.knobs["warps"]) ** 2  # a few warps cannot keep their schedulers busy
+        return device * (np.hypot(1, FLYING_BYTES / flying) + 2 * stalls - 0.01 * self.knobs.get(DEALT, 0)), cache
 
     def waiting_us(self) -> Array:
         """Warps that outnumber a row's vectors hold different rows, and join every column's sums at each step."""

@@ -12,7 +12,7 @@ from nautilus.ir.space import Decision
 from nautilus.ir.tile_verify import verify_kernel
 from nautilus.schedules import crossing
 from tests.schedules.picking import unpruned
-from tests.schedules.running import run, searched, spaces_of
+from tests.schedules.running import best_schedule, run, searched, spaces_of
 
 
 def centred_and_summed(x, weight):
@@ -58,6 +58,19 @@ def test_the_first_of_tied_rows_wins_in_any_order_that_is_offered(monkeypatch):
         decision = Decision(plan, (replace(choice, knobs={**choice.knobs, "i0": 4, "split": 3}),))
         found = run(link(program, pieces, {space: decision}), scaled_and_placed, args)
         torch.testing.assert_close(tuple(found), scaled_and_placed(*args))
+
+
+def test_the_columns_of_a_joined_result_are_summed_in_the_same_pass(monkeypatch):
+    def three_results(x, weight):
+        centred, squares = centred_and_summed(x, weight)
+        return centred, squares, centred @ centred.T, centred.sum(0)
+
+    monkeypatch.setattr(crossing, "LEAST_BYTES", 0)
+    monkeypatch.setattr(crossing, "LEAST_ROWS", 0)
+    args = [torch.rand(70, 90), torch.rand(90)]
+    schedule = best_schedule(three_results, *args)
+    assert len(spaces_of(searched(three_results, args)[1])) == 2
+    torch.testing.assert_close(tuple(run(schedule, three_results, args)), three_results(*args), rtol=1e-4, atol=1e-4)
 
 
 def test_long_blocks_that_could_crowd_do_not_start_early():
