@@ -13,13 +13,13 @@ from nautilus.ir.sizes import ceil_div
 from nautilus.ir.strides import VECTOR_BYTES
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Enter, Kernel, Loop, Statement
-from nautilus.schedules.cost import Array, Model, is_misaligned
+from nautilus.schedules.cost import Array, Model, is_misaligned, largest
 from nautilus.schedules.emitter import tidied
 from nautilus.schedules.family import SPLIT, Family
 
 DEALT = "dealt"  # the knob that deals tiles to the parts in turn, and the axis that counts the rounds
 FLYING_BYTES = 18 * 1024  # what memory delivers to one processor while a load is on its way
-JOINED_COLUMN_US = 0.0012
+MOST_FLYING_BYTES = 64 * 1024  # more only queue, and spoil each other's locality
 LONG_US = 20.0  # past this, blocks that crowd on some processors cost more than an early start saves
 
 
@@ -47,18 +47,21 @@ class RidingModel(Model):
         step = sum(self.elements(fetch) * fetch.dtype.itemsize for fetch in self.fetches if self.loops(fetch.free))
         running = np.minimum(resident, self.blocks / self.target.processors)
         # Scraps are not copied ahead.
-        ahead = 1 if any(map(is_misaligned, self.fetches)) else np.maximum(self.knobs["stages"] - 1, 1)
+        ahead = 1 if any(map(is_misaligned, self.fetches)) else np.maximum(self.knobs["stages"] - 1, 0.4)
         flying = np.maximum(step * ahead * running, 1)
-        stalls = 1 / (running * self.knobs["warps"]) ** 2  # a few warps cannot keep their schedulers busy
-        return device * (np.hypot(1, FLYING_BYTES / flying) + 2 * stalls - 0.01 * self.knobs.get(DEALT, 0)), cache
+        queueing = 0.06 * np.maximum(np.log2(flying / MOST_FLYING_BYTES), 0)
+        stalls = 1 / (np.maximum(running, 1) * self.knobs["warps"]) ** 2  # a few warps leave schedulers idle
+        scraps = 0.05 * np.maximum(np.log2(self.threads * 32 / np.maximum(step, 1)), 0)  # and many load little each
+        slower = np.hypot(1, FLYING_BYTES / flying) + queueing + stalls + scraps + self._joining()
+        return device * (slower - 0.01 * self.knobs.get(DEALT, 0)), cache
 
-    def waiting_us(self) -> Array:
+    def _joining(self) -> Array:
         """Warps that outnumber a row's vectors hold different rows, and join every column's sums at each step."""
         (fold,) = self.graph.live_folds
-        columns = sum(self.elements(state.var) for state in fold.states)
-        vector = max(VECTOR_BYTES // fetch.dtype.itemsize for fetch in self.fetches)
-        rows = np.clip(self.threads * vector * len(fold.states) / columns, 1, self.tiles[fold.axis])
-        return super().waiting_us() + self.steps[fold.axis] * columns * (rows - 1) ** 0.5 * JOINED_COLUMN_US
+        columns, rows = largest(self.elements(state.var) for state in fold.states), self.tiles[fold.axis]
+        vector = max((VECTOR_BYTES // fetch.dtype.itemsize for fetch in self.fetches), default=1)
+        apart = (self.threads * vector > columns) & (rows > 1)
+        return np.minimum(columns / 1024, 1) * (0.8 * apart + 0.03 * np.maximum(np.log2(rows) - 1, 0))
 
     def leaves_parts_idle(self, steps: Array) -> Array:
         return np.where(self.knobs[DEALT], self.parts > steps, super().leaves_parts_idle(steps))

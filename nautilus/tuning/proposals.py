@@ -84,7 +84,8 @@ class Grid:
         best, found = next(iter(self.choices.values())).estimate_us, dict[object, str]()
         for name, choice in self.choices.items():
             if choice.estimate_us <= SHAPE_DOUBT * best:
-                found.setdefault((choice.family, *(v for k, v in choice.knobs.items() if shapes_blocks(k))), name)
+                roughly = (round(4 * math.log2(n + 0.5)) for knob, n in choice.knobs.items() if shapes_blocks(knob))
+                found.setdefault((choice.family, *roughly), name)
         return list(found.values())[:SHAPE_SEEDS]
 
     def varied(self, names: Iterable[str], chosen: Sequence[str]) -> Iterator[str]:

@@ -13,7 +13,7 @@ from tests.schedules.running import best_schedule
 
 INSTRUCTIONS = {
     "attn_causal_gqa": ["HGMMA.64x128x16", "UTMALDG", "UTMASTG", "USETMAXREG", "MUFU.EX2"],
-    "linear_cross_entropy": ["HGMMA.64x256x16", r"UTMALDG\S*MULTICAST"],
+    "linear_cross_entropy": ["HGMMA.64x(192|256)x16", r"UTMALDG\S*MULTICAST"],
     "indexer_topk": ["HGMMA.64x64x16"],
     "decode_int4_kv": ["HMMA.16816", "MOVM", r"LDG\S*128", "HADD2.BF16", "STAS"],
     "nf4_linear": [r"LDG\S*128", "SHFL.IDX"],

@@ -32,7 +32,7 @@ def _one_step(code):
 
 
 def test_a_scheduler_that_forgets_padding_is_caught(monkeypatch):
-    monkeypatch.setattr(blocks, "_padded", lambda tile, axis, neutral: tile)
+    monkeypatch.setattr(blocks._Builder, "_padded", lambda self, tile, axis, neutral: tile)
     with pytest.raises(AssertionError, match="the tile evaluator"):
         check_off_gpu(_one_step("x0.sigmoid().sum(-1)"))
 

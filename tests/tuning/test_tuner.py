@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from nautilus.errors import DeviceLost, Unsupported
+from nautilus.ir.space import Choice
+from nautilus.tuning import proposals
 from nautilus.tuning.builds import label
 from nautilus.tuning.contest import Contest
 from nautilus.tuning.efforts import EFFORTS
@@ -185,7 +187,8 @@ def test_a_candidate_that_kills_the_device_is_named_and_never_tried_again(rows):
     assert [trial.outcome for trial in rows.record().trials if trial.label == crashed.label] == ["crashed"]
 
 
-def test_a_family_whose_first_choice_disappoints_is_heard_again(rows):
+def test_a_family_whose_first_choice_disappoints_is_heard_again(rows, monkeypatch):
+    monkeypatch.setattr(proposals, "SHAPE_SEEDS", 1)
     stage = rows.spaces[0].plans[0].stages[0]
     contest = Contest(stage, replace(EFFORTS["quick"], seeds=len(Grid(stage.choices).families)))
     fast, rival = sorted(contest.grid.families, key=lambda family: -len(contest.grid.families[family]))[:2]
@@ -193,3 +196,11 @@ def test_a_family_whose_first_choice_disappoints_is_heard_again(rows):
         choice = contest.propose()
         contest.hear(Trial.of(stage.key, choice, "timed", {fast: 1000, rival: 1700}.get(choice.family, 5000)))
     assert sum(trial.family == rival for trial in contest.trials.values()) == 3
+
+
+def test_other_shapes_of_block_come_before_other_switches():
+    def choice(rows, lazy, estimate):
+        return Choice("one", {"i0": rows, "lazy": lazy}, estimate)
+
+    grid = Grid([choice(128, 1, 10), choice(128, 0, 10.1), choice(160, 1, 11), choice(160, 0, 11.1), choice(64, 1, 30)])
+    assert [grid.choices[name].estimate_us for name in dict.fromkeys(grid.seeds([]))][:2] == [10, 11]
