@@ -90,6 +90,8 @@ class Model:
                 self.steps[fold.axis] = np.ceil(self.steps[fold.axis] / self.parts)
             if (share := family.visible_share(fold)) < 1:
                 self.steps[fold.axis] = np.minimum(self.steps[fold.axis] * share + 1, self.steps[fold.axis])
+        if family.walked:
+            self.invalid = self.invalid | (self.walk > self.steps[family.walked])
         self.fetches = [node for node in self.graph.nodes if isinstance(node, Fetch)]
         self.accesses = [(f.tensor, f.offset) for f in self.fetches] + [(s.tensor, s.offset) for s in self.graph.stores]
         self.operands = {side: dot for dot in family.dots for side in dot.args[:2]}

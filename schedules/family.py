@@ -20,7 +20,7 @@ from nautilus.schedules.masks import EVERYWHERE, Interval, Visibility, visibilit
 from nautilus.schedules.nest import Nest
 
 SPLIT = "split"  # the knob that counts the parts of a split reduction, and the axis that numbers them
-WALK = "walk"  # the knob that counts the indices of `Family.walked` which one block takes
+WALK = "walk"  # the knob that counts the tiles of `Family.walked` which one block takes
 MEMBER = "member"  # the axis that numbers the blocks of a team
 SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 16384
 SHORTEST_FP8_TILE = 64
@@ -97,14 +97,20 @@ class Family:
 
     @cached_property
     def walked(self) -> Axis | None:
-        """An axis of points along which an operand of a product stays the same, if a block has no loop of its own."""
+        """An axis along which an operand of a product stays the same, if a block has no loop of its own.
+
+        A CUDA block persists anyway, and walks only an axis of points.
+        """
         operands = [side for dot in self.dots for side in dot.args[:2] if isinstance(side, Fetch)]
         stored = [store.offset.free for store in self.graph.stores if not store.scatter]
         if self.nesting or len(stored) < len(self.graph.stores):
             return None
-        points = (axis for axis in self.graph.axes(Role.POINT) if all(axis in free for free in stored))
-        fitting = (axis for axis in points if any(axis not in side.free for side in operands))
-        return max(fitting, key=lambda axis: self.bucket.typical(axis.size), default=None)
+        roles = (Role.POINT, Role.TILED) if self.backend == "triton" else (Role.POINT,)
+        axes = (axis for axis in self.graph.axes(*roles) if all(axis in free for free in stored))
+        fitting = (axis for axis in axes if any(axis not in side.free for side in operands))
+        return max(
+            fitting, key=lambda a: (self.graph.roles[a] == Role.POINT, self.bucket.typical(a.size)), default=None
+        )
 
     def promotes(self, step: Expr) -> bool:
         """Whether each tile's product is added in float32, since the tensor cores' own sums are too coarse for it."""

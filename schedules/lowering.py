@@ -80,7 +80,7 @@ class _Lowering:
 
     def kernel(self, name: str, notes: tuple[str, ...]) -> Kernel:
         walked = self.family.walked if self.knobs.get(WALK, 1) > 1 else None
-        runs = {walked: self.knobs[WALK]} if walked else {}
+        runs = {walked: self.knobs[WALK] * self.tiles[walked]} if walked else {}
         blocks, starts = block_starts(self.family, self.graph, self.tiles | runs, self.knobs)
         for axis, start in starts.items():
             if axis is walked:

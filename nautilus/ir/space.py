@@ -33,7 +33,7 @@ class Variant:
 
 def shapes_blocks(knob: str) -> bool:
     """Whether a knob says what work a block and its warps get, as a tile does. The others say how they go about it."""
-    return knob[1:].isdigit() or knob in ("warps", "split", "relay")
+    return knob[1:].isdigit() or knob in ("warps", "split", "walk", "relay")
 
 
 @dataclass(frozen=True)

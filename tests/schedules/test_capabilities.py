@@ -1,5 +1,7 @@
 """The examples on low-bit numbers and exact integers, and the peers that the benchmarks hold the examples against."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -8,11 +10,14 @@ from benchmarks import capabilities
 from benchmarks.workload import Draw
 from examples.fp8_linear import fp8_linear
 from nautilus import codegen
-from nautilus.ir.tile import Allocate
+from nautilus.ir.link import link
+from nautilus.ir.space import Decision
+from nautilus.ir.tile import Allocate, Loop
+from nautilus.ir.tile_verify import verify_kernel
 from nautilus.schedules.targets import DEFAULT
 from nautilus.tuning.gate import Gate
 from tests.schedules.picking import interpreted
-from tests.schedules.running import best_schedule, verdict
+from tests.schedules.running import best_schedule, searched, spaces_of, verdict
 from tests.tuning.machines import Searched
 
 SMALL = capabilities.workloads(141, 264)
@@ -65,9 +70,9 @@ def test_an_fp8_sum_is_not_used_where_eager_is_more_exact(wide):
 
 
 def test_the_gate_redraws_fp8_inputs():
-    searched = Searched(fp8_linear, *capabilities.workloads(9, 264)["fp8_linear"].inputs(Draw("cpu", 0)))
-    stage = searched.spaces[0].plans[0].stages[0]
-    by_name = {value.name: arg for value, arg in zip(searched.program.inputs, searched.args, strict=True)}
+    found = Searched(fp8_linear, *capabilities.workloads(9, 264)["fp8_linear"].inputs(Draw("cpu", 0)))
+    stage = found.spaces[0].plans[0].stages[0]
+    by_name = {value.name: arg for value, arg in zip(found.program.inputs, found.args, strict=True)}
     gate = Gate(stage.program, [by_name[value.name] for value in stage.program.inputs], "ieee", torch.device("cpu"))
     assert gate.complaint(interpreted(stage.lower(stage.choices[0]))) is None
 
@@ -83,4 +88,21 @@ def test_the_gate_redraws_fp8_inputs():
 )
 def test_a_peer_or_reference_computes_the_same(name, other):
     found = judged(capabilities.workloads(37, 64)[name], other)
+    assert found["right"], found
+
+
+def test_a_block_keeps_an_operand_while_it_walks_tiles_of_rows():
+    def rotated(keys, rotation):
+        return (keys @ rotation).relu()
+
+    args = Draw("cpu", 0).normal(1100, 48), Draw("cpu", 1).weight(48, 40)
+    program, pieces = searched(rotated, args)
+    (space,) = spaces_of(pieces)
+    plan = space.plans[0]
+    choice = next(choice for choice in plan.stages[0].choices if "walk" in choice.knobs)
+    walking = replace(choice, knobs={**choice.knobs, "i0": 64, "walk": 4})
+    schedule = link(program, pieces, {space: Decision(plan, (walking,))})
+    assert any(isinstance(statement, Loop) for statement in schedule.kernels[0].body)
+    assert not verify_kernel(schedule.kernels[0], seconds=20)
+    found = verdict(interpreted(schedule), rotated, args)
     assert found["right"], found
