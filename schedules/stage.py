@@ -29,7 +29,8 @@ from nautilus.schedules.nest import Nest, is_unrolled, nest_of
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import region_key
 from nautilus.schedules.riding import DEALT, Riding, RidingModel, dealt
-from nautilus.schedules.specialised import Specialised, SpecialisedModel
+from nautilus.schedules.specialised import Specialised
+from nautilus.schedules.specialised_cost import SpecialisedModel
 from nautilus.schedules.split import merging_nest, partial_graph, splittable
 from nautilus.schedules.twins import Twin, agree, bodies, twins
 from nautilus.schedules.warpwise import Warpwise, WarpwiseModel
