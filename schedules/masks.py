@@ -181,6 +181,9 @@ def visibility(graph: Graph, fold: Fold) -> Visibility:
 def _block_mask(graph: Graph) -> Expr | None:
     """A condition, the same all over a block, without which the block stores nothing that a loop has computed."""
     parts = [part for store in graph.stores for part in (store.offset, store.value, store.mask)]
+    indices = (node for node in graph.nodes if is_map(node, "checked"))
+    if any(isinstance(node, Var) for node in walk(*indices)):  # these are checked even where they are not used
+        return None
     for condition in dict.fromkeys(node.args[0] for node in walk(*parts) if is_map(node, "where")):
         if _is_cheap(condition) and condition.free and condition.free <= set(graph.axes(Role.POINT)):
             left = walk(*(replace(part, {condition: FALSE}) for part in parts))

@@ -13,7 +13,7 @@ from nautilus.ir.space import Decision
 from nautilus.schedules.masks import Interval, interval, refute
 from tests.hazards.harness import positions
 from tests.schedules.picking import unpruned
-from tests.schedules.running import run, searched, spaces_of
+from tests.schedules.running import assert_every_family_matches, run, searched, spaces_of
 
 TILE, QUERIES, KEYS = 32, 96, 288
 
@@ -116,3 +116,11 @@ def test_z3_refutes_wrong_bounds():
     assert refute(window, j, Interval(const(0), i + 5)) is None
     for wrong in (Interval(last=i - 1), Interval(first=i - 38), Interval(i - 40, i, exact=True)):
         assert "counterexample" in refute(window, j, wrong)
+
+
+def test_a_position_is_found_in_hidden_rows_too_if_it_is_used_as_an_index():
+    def first_rows_best(x):
+        shown = torch.arange(len(x))[:, None] < 2
+        return torch.where(shown, x.gather(-1, x.argmax(-1, keepdim=True)), 0.0)
+
+    assert_every_family_matches(first_rows_best, torch.randn(9, 257))
