@@ -15,7 +15,15 @@ from nautilus.schedules.assume import exponent_of, in_padding
 from nautilus.schedules.fusion import fuse, position_of
 from nautilus.schedules.nest import Nest, mapped_store
 from nautilus.schedules.ordered import ordered_axes
-from nautilus.schedules.products import in_fp8, is_contraction, matrix_operands, sides, source_of_leading, sums_weights
+from nautilus.schedules.products import (
+    in_fp8,
+    is_contraction,
+    is_weight,
+    matrix_operands,
+    sides,
+    source_of_leading,
+    sums_weights,
+)
 
 WIDEST_OPERAND, SHORTEST_FP8 = 256, 512
 
@@ -49,8 +57,8 @@ class _Pass:
 
 
 class _Builder:
-    def __init__(self, layout: Layout, bucket: Bucket, products: FloatProducts) -> None:
-        self.layout, self.bucket, self.products = layout, bucket, products
+    def __init__(self, layout: Layout, bucket: Bucket, products: FloatProducts, rounds_weights: bool) -> None:
+        self.layout, self.bucket, self.products, self.rounds_weights = layout, bucket, products, rounds_weights
         self.roles = dict(layout.roles)
         self.folds: list[Fold] = []
         self.steps: dict[Var, Expr] = {}
@@ -203,6 +211,8 @@ class _Builder:
     def _collapsed(self, reducer: str, axis: Axis, body: Expr, operands: torch.dtype | None) -> Expr:
         pair = reducer == "sum" and matrix_operands(body, axis, self.order(), operands, self._size_of)
         if not pair:
+            if operands and self.rounds_weights and is_map(body, "mul"):  # as the sum of the weights alone does
+                body = body.with_args(tuple(widen(cast(x, operands)) if is_weight(x) else x for x in body.args))
             return self._collapse(reducer, axis, self.tiles(body))
         # A sum of fp8 products has 14 bits, which is enough where eager rounds it to 8.
         if self.layout.fp8 and operands == torch.bfloat16 and self._size_of(axis) >= SHORTEST_FP8:
@@ -261,7 +271,7 @@ def accumulated(reducer: str, total: Expr, part: Expr) -> Expr:
 
 
 def build_graph(nest: Nest, layout: Layout, bucket: Bucket, products: FloatProducts) -> Graph:
-    builder = _Builder(layout, bucket, products)
+    builder = _Builder(layout, bucket, products, any(map(sums_weights, nest.reductions)))
     builder.plan_loops([part for store in nest.stores for part in (store.offset, store.value, store.mask)])
     stores: list[Store] = []
     for store in nest.stores:

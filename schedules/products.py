@@ -29,8 +29,12 @@ def is_weighted_mean(node: Expr) -> bool:
 
 def sums_weights(node: Reduce) -> bool:
     """Whether it sums powers of a product's results that are held in 16 bits, as a second product would round them."""
-    power = node.body.args[1] if is_map(node.body, "where") else node.body
-    return node.op == "sum" and node.operands is not None and is_map(power, "exp2") and reduces(power)
+    return node.op == "sum" and node.operands is not None and is_weight(node.body)
+
+
+def is_weight(term: Expr) -> bool:
+    power = term.args[1] if is_map(term, "where") else term
+    return is_map(power, "exp2") and reduces(power)
 
 
 def stored_value(operand: Expr) -> Expr:

@@ -6,13 +6,15 @@ import torch
 from benchmarks import further, held_out, suite
 from benchmarks.workload import Draw
 from nautilus.ir.algebra import Call, Definition
-from nautilus.ir.space import Setting
+from nautilus.ir.link import link
+from nautilus.ir.space import Decision, Setting
 from nautilus.ir.tile import Allocate
 from nautilus.rewrites import variants
 from nautilus.schedules import crossing
 from nautilus.schedules.search import explore
 from nautilus.schedules.targets import DEFAULT, TARGETS
-from tests.schedules.running import assert_every_family_matches, best_schedule, every_family, searched, spaces_of
+from tests.schedules.picking import unpruned
+from tests.schedules.running import assert_every_family_matches, best_schedule, every_family, run, searched, spaces_of
 
 FORWARD = {name: w for name, w in (suite.WORKLOADS | further.WORKLOADS | held_out.WORKLOADS).items() if not w.backward}
 MORE_LAUNCHES = {"jensen_shannon": 4}  # it has no repair, and each of its two passes is split
@@ -86,3 +88,20 @@ def test_rows_and_columns_share_one_pass(fn, shapes, monkeypatch):
     riding = [label for label, _ in every_family(program, pieces) if "i0:loop" in label]
     assert riding
     assert_every_family_matches(fn, *args, only="i0:loop")
+
+
+@pytest.mark.parametrize("length", [70, 330])
+def test_a_wide_weighted_mean_rounds_its_weights_alike_in_every_layout(length):
+    def attention(q, k, v):
+        return ((q @ k.mT).softmax(-1) @ v).float()
+
+    q, k, v = suite.qkv(1, 1, 1, 20, length, 16)(Draw("cpu", 0))
+    args = q, k, torch.full_like(v, 50)
+    program, pieces = searched(attention, args)
+    (space,) = spaces_of(pieces)
+    plan = unpruned(space.plans[0])
+    families = {choice.family: choice for choice in reversed(plan.stages[0].choices)}
+    assert any("i1" not in family for family in families)
+    for choice in families.values():
+        (mean,) = run(link(program, pieces, {space: Decision(plan, (choice,))}), attention, args)
+        assert float((mean - 50).abs().max()) < 1e-4, choice.family
