@@ -20,12 +20,13 @@ from nautilus.schedules.products import (
     is_contraction,
     is_weight,
     matrix_operands,
+    multiplies_bytes,
     sides,
     source_of_leading,
     sums_weights,
 )
 
-WIDEST_OPERAND, SHORTEST_FP8 = 256, 512
+WIDEST_OPERAND, SHORTEST_FP8, LONGEST_INT8 = 256, 512, 2**17 - 1
 
 
 @dataclass(frozen=True)
@@ -209,7 +210,8 @@ class _Builder:
         return node.with_args((node.offset, node.mask & self.inside(node))) if isinstance(node, Fetch) else node
 
     def _collapsed(self, reducer: str, axis: Axis, body: Expr, operands: torch.dtype | None) -> Expr:
-        pair = reducer == "sum" and matrix_operands(body, axis, self.order(), operands, self._size_of)
+        saturates = multiplies_bytes(body) and self.bucket.largest(axis.size) > LONGEST_INT8  # where eager wraps
+        pair = reducer == "sum" and not saturates and matrix_operands(body, axis, self.order(), operands, self._size_of)
         if not pair:
             if operands and self.rounds_weights and is_map(body, "mul"):  # as the sum of the weights alone does
                 body = body.with_args(tuple(widen(cast(x, operands)) if is_weight(x) else x for x in body.args))
@@ -222,7 +224,7 @@ class _Builder:
         if first and second:
             products, pair = "leading", (first, second) if self.layout.truncating else pair
         left, right = (self._padded(self.tiles(side), axis, 0) for side in pair)
-        return Dot(left, right, const(0, torch.float32), axis, products)
+        return Dot(left, right, const(0, body.dtype), axis, products)
 
     def _collapse(self, reducer: str, axis: Axis, tile: Expr) -> Expr:
         padded = self._padded(tile, axis, identity(REDUCERS[reducer].combine, tile.dtype))

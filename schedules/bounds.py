@@ -10,7 +10,7 @@ from nautilus.ir.space import Setting
 from nautilus.ir.strides import contiguous_axis
 from nautilus.schedules.cost import EARLY_LAUNCH_US, LANES, SECTOR
 from nautilus.schedules.nest import Nest
-from nautilus.schedules.products import sides, stored_value
+from nautilus.schedules.products import multiplies_bytes, sides, stored_value
 
 
 def _volume(axes: Iterable[Axis], bucket: Bucket) -> float:
@@ -48,6 +48,7 @@ def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting
         if _on_tensor_cores(node, points):
             key = frozenset(tensors_read(node)), node.axis.size
             doubled = target.multiplies_fp8 and all(stored_value(s).dtype.itemsize == 1 for s in node.body.args)
+            doubled = doubled or multiplies_bytes(node.body)
             distinct[key] = max(distinct.get(key, 0), (1 if doubled else 2) * terms / target.matrix_flops_per_us)
         else:
             arithmetic += terms / (LANES * target.processors * target.cycles_per_us)

@@ -49,6 +49,10 @@ def is_misaligned(operand: Expr) -> bool:
     return 1 in known.values() and not is_aligned(sum((a * step for a, step in known.items()), const(0)), 2)
 
 
+def is_fp8(dot: Dot) -> bool:
+    return dot.args[0].dtype.itemsize == 1 and dot.dtype.is_floating_point
+
+
 def long_arithmetic(node: Expr) -> int:
     """The instructions that a product or a quotient of 64-bit data takes, and 0 for anything else."""
     if not isinstance(node, Map) or node.dtype != torch.int64 or node.op not in LONG_OPERATORS:
@@ -149,9 +153,7 @@ class Model:
         accumulating = set(self.graph.steps.values())
         flying: Array = 0.0
         for node in self.graph.nodes:
-            if isinstance(node, Dot) and (
-                node not in accumulating or node.args[0].dtype.itemsize == 1 or self.family.promotes(node)
-            ):
+            if isinstance(node, Dot) and (node not in accumulating or is_fp8(node) or self.family.promotes(node)):
                 held = held + self.elements(node)
             elif isinstance(node, Running | Best):
                 flying = np.maximum(flying, largest(map(self.elements, node.args)) * node.dtype.itemsize / 2)

@@ -44,7 +44,8 @@ class Cuts:
             narrow = node.operands if product and (node.operands != torch.float16 or not variant.rules) else None
             for operand in node.body.args if product and is_map(node.body, "mul") else ():
                 if operand.free and (not isinstance(stored_value(operand), Load | Reduce) or _gathers(operand)):
-                    cuts[self._offer(operand, narrow),] = None
+                    exact = None if operand.dtype.is_floating_point else stored_value(operand).dtype
+                    cuts[self._offer(operand, narrow or exact),] = None
                 elif _is_worth_aligning(operand, node, region.bucket):
                     self.aligning.add((self._offer(operand, stored_value(operand).dtype),))
             if not node.free and any(isinstance(n, Reduce) and node.axis in n.free for n in walk(node.body)):

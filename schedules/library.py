@@ -1,15 +1,17 @@
 """A stage that is only a matrix product may go to cuBLAS."""
 
+import torch
+
 from nautilus.ir.affine import linear
 from nautilus.ir.algebra import Call, Origin, View
 from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, Tensor, is_map
-from nautilus.ir.sizes import Bucket, Size, at_most, product
+from nautilus.ir.sizes import Bucket, Size, at_most, exact_quotient, product
 from nautilus.ir.space import Choice, Setting
 from nautilus.ir.tile import HostStep
 from nautilus.schedules.cost import LAUNCH_US, MEMORY_LATENCY_US, MISALIGNED, is_misaligned
 from nautilus.schedules.nest import Nest
-from nautilus.schedules.products import stored_value
+from nautilus.schedules.products import multiplies_bytes, stored_value
 
 LIBRARY = "cublas"
 _SHARE_OF_PEAK = 0.88
@@ -33,10 +35,12 @@ def library_steps(nest: Nest) -> list[HostStep] | None:
     if others or store.scatter or not (isinstance(total, Reduce) and total.op == "sum" and is_map(total.body, "mul")):
         return None
     loaded = [*map(stored_value, total.body.args), *([bias] if bias else [])]
-    fetches = [f for f in loaded if isinstance(f, Fetch) and f.mask is TRUE and f.dtype == store.tensor.dtype]
+    of_bytes = multiplies_bytes(total.body) and store.tensor.dtype == torch.int32 and not bias
+    dtype = torch.int8 if of_bytes else store.tensor.dtype
+    fetches = [f for f in loaded if isinstance(f, Fetch) and f.mask is TRUE and f.dtype == dtype]
     if (
         len(fetches) != len(loaded)
-        or not store.tensor.dtype.is_floating_point
+        or not (of_bytes or dtype.is_floating_point)
         or any(f.tensor.on_host for f in fetches)
     ):
         return None
@@ -62,13 +66,28 @@ def library_steps(nest: Nest) -> list[HostStep] | None:
         "torch." + {(0, 0): "mm", (1, 0): "bmm", (0, 1): "addmm", (1, 1): "baddbmm"}[len(batch), len(fetches) - 2]
     )
     *operands, result = (view.tensor for view in made)
+    if of_bytes:
+        if not _suits_int_mm(*made):
+            return None
+        function = "torch._int_mm"
     return [*made, Call(function, tuple(operands), {"out": result}, (), None, Origin(function))]
+
+
+def _suits_int_mm(left: View, right: View, result: View) -> bool:
+    """cuBLAS multiplies int8 only in matrices of more than 16 rows, with aligned lines that run along the sum."""
+    if len(result.tensor.shape) != 2:
+        return False
+    (rows, depth), columns = left.tensor.shape, result.tensor.shape[1]
+    dense = [view.tensor.strides for view in (left, right, result)] == [(depth, 1), (1, depth), (columns, 1)]
+    aligned = all(exact_quotient(size, 16) is not None for size in (depth, columns, left.offset, right.offset))
+    return dense and aligned and at_most(17, rows)
 
 
 def library_choice(nest: Nest, bucket: Bucket, memory_us: float, setting: Setting) -> Choice:
     (total,) = nest.reductions
     target, itemsize = setting.target, nest.stores[0].tensor.dtype.itemsize
     slower: float = 1 if itemsize == 2 else 2 if setting.products == "tf32" and itemsize == 4 else 15
+    slower = 0.5 if multiplies_bytes(total.body) else slower
     slower *= 1 + MISALIGNED * any(map(is_misaligned, nest.fetches))
     flops = 2 * bucket.typical(product(axis.size for axis in (*total.free, total.axis)))
     busy = max(flops * slower / target.matrix_flops_per_us, memory_us) / _SHARE_OF_PEAK

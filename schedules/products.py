@@ -47,6 +47,12 @@ def _is_stored(operand: Expr) -> bool:
     return isinstance(stored_value(operand), Fetch | Load)
 
 
+def multiplies_bytes(term: Expr) -> bool:
+    """Whether it is an int32 product of two stored int8 numbers, whose sums the tensor cores make exactly."""
+    stored = [stored_value(factor) for factor in factors(term) if _is_stored(factor)]
+    return term.dtype == torch.int32 and len(factors(term)) == 2 and [s.dtype for s in stored] == [torch.int8] * 2
+
+
 def in_fp8(left: Expr, right: Expr) -> tuple[Expr, Expr]:
     """The operands as they are stored, if both are stored in one fp8 type."""
     first, second = map(stored_value, (left, right))
@@ -70,7 +76,7 @@ def matrix_operands(
 ) -> tuple[Expr, Expr] | None:
     """`body` as left(row, axis)·right(axis, column) for the tensor cores, with row before column in `tiled`."""
     own = [other for other in tiled if other in body.free and other is not axis]
-    if body.dtype != torch.float32 or len(own) != 2 or not is_map(body, "mul"):
+    if not (body.dtype == torch.float32 or multiplies_bytes(body)) or len(own) != 2 or not is_map(body, "mul"):
         return None
     row, column = own
     parts = factors(body)
@@ -89,6 +95,7 @@ def matrix_operands(
     pair = [joined("mul", side, const(1, body.dtype)) for side in (left, right)]
     if any(axis not in side.free for side in pair):
         return None
-    exact = (t for t in (torch.bfloat16, torch.float16) if all(holds_exactly(t, stored_value(s).dtype) for s in pair))
+    narrow = (torch.bfloat16, torch.float16) if body.dtype.is_floating_point else (torch.int8,)
+    exact = (t for t in narrow if all(holds_exactly(t, stored_value(s).dtype) for s in pair))
     dtype = operands or next(exact, torch.float32)
     return cast(pair[0], dtype), cast(pair[1], dtype)

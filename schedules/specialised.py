@@ -36,6 +36,8 @@ class Specialised(CudaFamily):
             return general
         if not self.dots:
             return "warpgroups serve kernels around matrix products"
+        if not all(dot.dtype.is_floating_point for dot in self.dots):
+            return "warpgroups do not multiply integers"
         if any(isinstance(node, Running | Best) for node in self.graph.nodes):
             return "warpgroups do not scan or sort"
         for dot in (dot for dot in self.dots if dot.args[0].dtype.itemsize != 2):

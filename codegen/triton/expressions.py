@@ -184,6 +184,8 @@ class Printer:
             arguments.append(self.operand(onto).spread((row, column), self.kernel.tiles).text)
         if left.dtype == torch.float32:
             arguments.append(f'input_precision="{node.products.replace("leading", "tf32")}"')
+        if left.dtype == torch.int8:
+            return Code(f"tl.dot({', '.join(arguments)}, out_dtype=tl.int32)", torch.int32, (row, column))
         if left.dtype.itemsize == 1:  # the tensor cores keep only 14 bits of a sum of fp8 products
             arguments.append(f"max_num_imprecise_acc={min(self.kernel.tiles[node.axis], _LONGEST_FP8_SUM)}")
         product = Code(f"tl.dot({', '.join(arguments)})", torch.float32, (row, column))

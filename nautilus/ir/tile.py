@@ -131,17 +131,18 @@ class Across(Expr):
 
 
 class Dot(Expr):
-    """`onto` plus the sum of left·right along the current tile of `axis`, in float32 on the tensor cores.
+    """`onto` plus the sum of left·right along the current tile of `axis`, on the tensor cores.
 
     `left` spans a row axis and `axis`; `right` spans `axis` and a column axis. Both have one floating type of at most
-    32 bits, and `products` says how float32 is multiplied. `onto` is a float32 constant or spans rows and columns.
+    32 bits, and are summed in float32, or both are int8, and are summed in int32. `products` says how float32 is
+    multiplied. `onto` has the sum's type, and is a constant or spans rows and columns.
     """
 
     axis: Axis
     products: FloatProducts
 
     def __new__(cls, left: Expr, right: Expr, onto: Expr, axis: Axis, products: FloatProducts = "ieee") -> Self:
-        node = cls._intern((left, right, onto), torch.float32, axis, axis=axis, products=products)
+        node = cls._intern((left, right, onto), onto.dtype, axis, axis=axis, products=products)
         node.free |= onto.free
         return node
 

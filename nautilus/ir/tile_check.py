@@ -156,6 +156,7 @@ class _Checker:
         rows, columns = self.span(left), self.span(right)
         shaped = len(rows) == len(columns) == 2 and rows & columns == {dot.axis}
         self.need(shaped, f"a dot along {dot.axis.name} is not of a row and a column matrix")
-        typed = left.dtype == right.dtype and left.dtype.is_floating_point and left.dtype != torch.float64
-        self.need(typed and onto.dtype == torch.float32, f"a dot cannot take {[arg.dtype for arg in dot.args]}")
+        real = left.dtype.is_floating_point and left.dtype != torch.float64 and onto.dtype == torch.float32
+        typed = left.dtype == right.dtype and (real or (left.dtype, onto.dtype) == (torch.int8, torch.int32))
+        self.need(typed, f"a dot cannot take {[arg.dtype for arg in dot.args]}")
         self.need(self.span(onto) <= rows ^ columns, "a dot adds onto a tile of another shape")

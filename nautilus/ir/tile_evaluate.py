@@ -169,8 +169,9 @@ class _Tiles(Evaluator):
                 dim = self.dims.index(expr.axis)
                 if expr.products == "leading":
                     args[:2] = ((side.view(torch.int32) & LEADING_BITS).view(torch.float32) for side in args[:2])
-                left, right = (operand.double().movedim(dim, 0) for operand in args[:2])
-                return (torch.einsum("k...,k...->...", left, right).unsqueeze(dim) + args[2]).float()
+                wide = torch.float64 if expr.dtype.is_floating_point else torch.int64
+                left, right = (operand.to(wide).movedim(dim, 0) for operand in args[:2])
+                return (torch.einsum("k...,k...->...", left, right).unsqueeze(dim) + args[2]).to(expr.dtype)
             case Map(op="fma"):
                 return (args[0].double() * args[1].double() + args[2].double()).to(expr.dtype)  # the product is exact
         return super().compute(expr, scope, done)

@@ -114,7 +114,8 @@ def _cast(source: Any, type: Any, rounding: Any = None) -> Any:
 
 
 def _dot(left: Any, right: Any, onto: Any, *precision: Any) -> Any:
-    return TensorHandle(np.matmul(_numbers(left), _numbers(right), dtype=np.float32) + onto.data, onto.dtype.scalar)
+    product = np.matmul(_numbers(left), _numbers(right), dtype=onto.data.dtype)
+    return TensorHandle(product + onto.data, onto.dtype.scalar)
 
 
 def _fma(x: Any, y: Any, z: Any) -> Any:
