@@ -11,7 +11,7 @@ import torch
 from nautilus.ir import affine
 from nautilus.ir.expr import Axis, Const, Expr, is_map, walk
 from nautilus.ir.sizes import Bucket, Size, at_most, exact_quotient, power_of_two_above
-from nautilus.ir.tile import BLOCK, Assign, Collapse, Enter, Kernel, Loop, Var, statements
+from nautilus.ir.tile import BLOCK, Assign, Collapse, Enter, First, Kernel, Loop, Var, statements
 
 Range = tuple[int, int]
 # Short of 2**31, so that a loop's counter may run a few pipelined steps past its end.
@@ -84,6 +84,8 @@ class Ranges:
         found: tuple[Size, Size] | None
         if isinstance(node, Axis | Var):
             found = self._set.get(node)
+        elif isinstance(node, First):
+            found = self._set.get(node.axis)
         elif isinstance(node, Const):
             found = self._of_size(node.value)
         elif isinstance(node, Collapse):

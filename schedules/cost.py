@@ -14,7 +14,7 @@ import torch
 from nautilus.ir.affine import linear
 from nautilus.ir.build import const
 from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, is_map, walk
-from nautilus.ir.graph import Role
+from nautilus.ir.graph import Fold, Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.space import Choice, shapes_blocks
 from nautilus.ir.strides import contiguous_axis, is_aligned
@@ -92,7 +92,7 @@ class Model:
             if fold is family.split:
                 self.invalid = self.leaves_parts_idle(self.steps[fold.axis])
                 self.steps[fold.axis] = np.ceil(self.steps[fold.axis] / self.parts)
-            if (share := family.visible_share(fold)) < 1:
+            if np.any((share := self._visited_share(fold)) < 1):
                 self.steps[fold.axis] = np.minimum(self.steps[fold.axis] * share + 1, self.steps[fold.axis])
         if family.walked:
             self.invalid = self.invalid | (self.walk > self.steps[family.walked])
@@ -105,6 +105,17 @@ class Model:
             for node in walk(*self.operands, enter=_is_map)
             if isinstance(node, Fetch) and len(self.span(node)) == 2
         }
+
+    def _visited_share(self, fold: Fold) -> Array:
+        bounded = self.family.visible_share(fold)
+        if fold not in self.family.gapped:
+            return bounded
+        skips, *tiles = np.broadcast_arrays(self.knobs["skip"], *self.tiles.values())
+        shapes, which = np.unique(np.stack(tiles).astype(int), axis=1, return_inverse=True)
+        shares = [
+            self.family.wanted_share(fold, dict(zip(self.tiles, shape, strict=True))) for shape in shapes.T.tolist()
+        ]
+        return np.where(skips, np.array(shares)[which.ravel()], bounded)
 
     def leaves_parts_idle(self, steps: Array) -> Array:
         return np.ceil(steps / self.parts) * (self.parts - 1) >= steps
@@ -157,6 +168,8 @@ class Model:
                 held = held + self.elements(node)
             elif isinstance(node, Running | Best):
                 flying = np.maximum(flying, largest(map(self.elements, node.args)) * node.dtype.itemsize / 2)
+            elif isinstance(node, Collapse) and not (self.family.dots or node.dtype.is_floating_point):
+                flying = np.maximum(flying, self.elements(node.args[0]))
             elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
                 computed = any(isinstance(n, Dot | Var) and n.free >= set(self.span(node)) for n in walk(node))
                 flying = np.maximum(flying, self.elements(node) * (0.4 if computed and self.family.dots else 1))

@@ -5,25 +5,27 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import product
 from typing import Any, ClassVar, Literal
 
 import torch
 
 from nautilus.ir.build import TRUE, const, substitute
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, is_map, walk
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, in_order, is_map, walk
 from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.sizes import Bucket, power_of_two_above
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Inside, Var
 from nautilus.schedules.branches import settled
-from nautilus.schedules.masks import EVERYWHERE, Interval, Visibility, visibility
+from nautilus.schedules.gaps import TileTest, clear_in_unions, tile_test
+from nautilus.schedules.masks import EVERYWHERE, Interval, Visibility, reads_memory, visibility
 from nautilus.schedules.nest import Nest
 
 SPLIT = "split"  # the knob that counts the parts of a split reduction, and the axis that numbers them
 WALK = "walk"  # the knob that counts the tiles of `Family.walked` which one block takes
 MEMBER = "member"  # the axis that numbers the blocks of a team
 SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 16384
-SHORTEST_FP8_TILE = 64
+SHORTEST_FP8_TILE, SMALLEST_SKIPPED, WORTH_SKIPPING = 64, 64, 0.9
 SPLITS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 
@@ -33,6 +35,7 @@ class Family:
 
     backend: ClassVar[Literal["triton", "cuda"]] = "triton"
     label: ClassVar[str] = "triton"
+    by_lanes: ClassVar[bool] = True  # whether a tile of data may decide which steps a loop takes
 
     nest: Nest
     graph: Graph
@@ -57,12 +60,42 @@ class Family:
     @cached_property
     def visibility(self) -> dict[Fold, Visibility]:
         everything = Visibility(EVERYWHERE, EVERYWHERE, {}, TRUE)
+
+        def seen(fold: Fold) -> Visibility:
+            share, length = partial(self._share, fold), self.bucket.typical(fold.axis.size)
+            found = visibility(self.graph, fold, self.by_lanes)
+            found = clear_in_unions(found, fold.axis, lambda part: share(part) * length)
+            return settled(self.graph, fold, found, share)
+
         return {
-            f: everything
-            if self.graph.riders(f) or self.graph.is_in_order(f)
-            else settled(self.graph, f, visibility(self.graph, f), partial(self._share, f))
-            for f in self.graph.live_folds
+            fold: everything if self.graph.riders(fold) or self.graph.is_in_order(fold) else seen(fold)
+            for fold in self.graph.live_folds
         }
+
+    def tile_test(self, condition: Expr, tiles: Mapping[Axis, int]) -> TileTest:
+        whole = condition.free.intersection(self.graph.axes(Role.WHOLE))
+        cut = (axis for axis in in_order(condition.free - whole) if self.graph.roles[axis] != Role.POINT)
+        return tile_test(condition, tuple((axis, tiles[axis]) for axis in cut), whole)
+
+    def wanted_share(self, fold: Fold, tiles: Mapping[Axis, int]) -> float:
+        """About how much of a fold's axis is left by its bounds, and by passing over the hidden tiles between them."""
+        seen, bounded = self.visibility[fold], self.visible_share(fold)
+        within = seen.visible.holds(fold.axis)
+        if reads_memory(within & seen.needed):
+            return bounded * self.tile_test(seen.needed, tiles).share(self.bucket)
+        return min(bounded, self.tile_test(within & seen.needed, tiles).share(self.bucket))
+
+    @cached_property
+    def gapped(self) -> list[Fold]:
+        """The folds around products in which scalars tell enough of the hidden tiles."""
+        small = dict.fromkeys(self.graph.roles, SMALLEST_SKIPPED)
+        masked = (fold for fold, seen in self.visibility.items() if seen.needed is not TRUE and self.dots)
+        return [fold for fold in masked if self.wanted_share(fold, small) < WORTH_SKIPPING * self.visible_share(fold)]
+
+    @property
+    def tests_lanes(self) -> bool:
+        """Whether a tile may be skipped by a test of all its lanes."""
+        return self.by_lanes and any(reads_memory(seen.needed) for seen in self.visibility.values())
 
     def visible_share(self, fold: Fold) -> float:
         """About how much of a fold's axis its bounds leave."""
@@ -72,14 +105,20 @@ class Family:
         size = self.bucket.typical
         length = size(fold.axis.size)
 
-        def at(bound: Expr | None, place: float, otherwise: int) -> int:
-            if bound is None:
-                return otherwise
-            value = substitute(bound, {axis: const(int(size(axis.size) * place)) for axis in bound.free})
+        axes = in_order(visible.holds(fold.axis).free - {fold.axis})
+
+        def at(bound: Expr | None, places: tuple[float, ...], otherwise: int) -> int:
+            point = {axis: const(int(size(axis.size) * place)) for axis, place in zip(axes, places, strict=True)}
+            value = bound and substitute(bound, point)
             return min(max(size(value.value), 0), length) if isinstance(value, Const) else otherwise
 
-        seen = [at(visible.last, place, length) - at(visible.first, place, 0) for place in (0.25, 0.75)]
-        return max(sum(seen), 1) / 2 / max(length, 1)
+        samples = (
+            product((0.125, 0.375, 0.625, 0.875), repeat=2)
+            if len(axes) == 2
+            else ((p,) * len(axes) for p in (0.25, 0.75))
+        )
+        seen = [max(at(visible.last, places, length) - at(visible.first, places, 0), 0) for places in samples]
+        return max(sum(seen), 1) / len(seen) / max(length, 1)
 
     @cached_property
     def shared_axes(self) -> frozenset[Axis]:
@@ -235,7 +274,7 @@ class Family:
     def mask_knobs(self, tiles: Mapping[str, list[int]]) -> dict[str, list[int]]:
         wanted = {
             "peel": any(self.visibility[f].clear.bounded or self._may_overhang(f.axis, tiles) for f in self.peelable),
-            "skip": any(seen.needed is not TRUE for seen in self.visibility.values()),
+            "skip": bool(self.gapped) or self.tests_lanes,
             "longest_first": bool(self.uneven),
         }
         found = {knob: [0, 1] if knob == "skip" else [1, 0] for knob, matters in wanted.items() if matters}

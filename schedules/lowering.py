@@ -5,17 +5,19 @@ from dataclasses import replace
 
 import torch
 
-from nautilus.ir.affine import linear
+from nautilus.ir import build
 from nautilus.ir.build import TRUE, Rewriter, apply, cast, const, where
-from nautilus.ir.expr import Axis, Const, Expr, in_order, is_map, tensors_read
+from nautilus.ir.expr import Axis, Expr, in_order, tensors_read
 from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.ops import REDUCERS, identity
 from nautilus.ir.sizes import Bucket, exact_quotient
 from nautilus.ir.tile import BLOCK, Across, Assign, Collapse, Enter, Inside, Kernel, Loop, Store, Var, When
 from nautilus.schedules.blocks import accumulated
 from nautilus.schedules.emitter import Emitter, contracted, tidied
+from nautilus.schedules.extremes import Ends, extremes
 from nautilus.schedules.family import MEMBER, SPLIT, WALK, Family
 from nautilus.schedules.grid import block_starts
+from nautilus.schedules.masks import reads_memory
 
 GENERATOR_KNOBS = (
     "warps",
@@ -137,7 +139,7 @@ class _Lowering:
                 with out.nested() as body:
                     out.changes_here(fold.axis)
                     out.bind(facts)
-                    self._skippable_step(fold, held)
+                    self._skippable_step(fold, held, facts)
                 out.emit(Loop(fold.axis, start, stop, tuple(body)))
                 out.changes_here(*held.values())
             self._finish(fold, held)
@@ -155,17 +157,22 @@ class _Lowering:
         for state in fold.states:
             out.bind({state.var: self.value(Across(state.reducer, state.carried))})
 
-    def _skippable_step(self, fold: Fold, held: Mapping[State, Var]) -> None:
-        needed = self.family.visibility[fold].needed
-        if needed is TRUE or not self.knobs.get("skip"):
+    def _skippable_step(self, fold: Fold, held: Mapping[State, Var], facts: Mapping[Expr, Expr]) -> None:
+        settled = {part: value for part, value in facts.items() if not isinstance(part, Inside)}
+        needed = build.replace(self.family.visibility[fold].needed, settled) if self.knobs.get("skip") else TRUE
+        test = self.family.tile_test(needed, self.tiles)
+        condition, known = (test.wanted, test.facts) if fold in self.family.gapped else (TRUE, {})
+        if self.family.tests_lanes and reads_memory(needed) and not reads_memory(condition):
+            anywhere = cast(needed & self.out.inside(needed.free), torch.int32)
+            for axis in in_order(self.out.span(needed)):
+                anywhere = Collapse("max", axis, anywhere)
+            condition, known = self.value(anywhere > 0), {}
+        if condition is TRUE:
             self._step(fold, held)
             return
-        anywhere = cast(needed & self.out.inside(needed.free), torch.int32)
-        for axis in in_order(self.out.span(needed)):
-            anywhere = Collapse("max", axis, anywhere)
-        condition = self.value(anywhere > 0)
         with self.out.nested() as body:
             self.out.changes_here(fold.axis)
+            self.out.bind({part: self.value(lanes) for part, lanes in known.items()})
             self._step(fold, held)
         self.out.emit(When(condition, tuple(body)))
 
@@ -227,24 +234,20 @@ class _Lowering:
 
     def _extreme(self, op: str, bound: Expr) -> Expr:
         """The least or greatest value of a row's bound over the block's tiles, or something beyond it."""
-        if not self.out.span(bound):
-            return bound
-        form, opposite = linear(bound), "min" if op == "max" else "max"
-        if isinstance(bound, Axis) and bound in self.starts:
-            return self.starts[bound] + (self.tiles[bound] - 1 if op == "max" else 0)
-        if form.terms != {bound: 1} or form.constant != 0:
-            if all(isinstance(step, int) for step in form.terms.values()):
-                terms = (self._extreme(op if step > 0 else opposite, atom) * step for atom, step in form.terms.items())
-                return sum(terms, const(form.constant))
-        elif is_map(bound, "max", "min") or (is_map(bound, "floordiv") and _is_positive(bound.args[1])):
-            return bound.with_args(tuple(self._extreme(op, arg) for arg in bound.args))
-        for axis in in_order(self.out.span(bound)):
-            bound = Collapse(op, axis, where(Inside(axis), bound, identity(op, bound.dtype)))
-        return bound
 
+        def of_leaf(leaf: Expr) -> Ends | None:
+            if isinstance(leaf, Axis) and leaf in self.starts:
+                return self.starts[leaf], self.starts[leaf] + (self.tiles[leaf] - 1)
+            return (self._over_lanes("min", leaf), self._over_lanes("max", leaf)) if leaf.dtype == bound.dtype else None
 
-def _is_positive(expr: Expr) -> bool:
-    return isinstance(expr, Const) and bool(expr.value > 0)
+        ends = extremes(bound, self.out.span, of_leaf)
+        assert ends
+        return ends[op == "max"]
+
+    def _over_lanes(self, op: str, value: Expr) -> Expr:
+        for axis in in_order(self.out.span(value)):
+            value = Collapse(op, axis, where(Inside(axis), value, identity(op, value.dtype)))
+        return value
 
 
 def lower(

@@ -38,6 +38,9 @@ class Interval:
         no_gap = self.first is other.first is None or self.last is other.last is None
         return Interval(first, last, self.exact and other.exact and no_gap)
 
+    def holds(self, axis: Axis) -> Expr:
+        return (self.first <= axis if self.first else TRUE) & (axis <= self.last if self.last else TRUE)
+
     @property
     def bounded(self) -> bool:
         return self.first is not None or self.last is not None
@@ -52,7 +55,7 @@ EVERYWHERE = Interval(exact=True)
 
 @dataclass(frozen=True)
 class Visibility:
-    """Outside `visible` a fold's steps change nothing. Inside `clear`, `facts` hold. A tile of data may be `needed`."""
+    """Outside `visible` a fold's steps change nothing, nor do they unless `needed`. Inside `clear`, `facts` hold."""
 
     visible: Interval
     clear: Interval
@@ -101,17 +104,19 @@ def refute(condition: Expr, axis: Axis, found: Interval) -> str | None:
     """None if z3 proves that `found` is right for `condition` at all sizes. Otherwise, why not."""
     with smt.LOCK:
         encode = smt.Encoder()
-        limits = [encode(found.first) <= encode(axis)] if found.first else []
-        limits += [encode(axis) <= encode(found.last)] if found.last else []
-        holds, between = encode(condition), z3.And(limits)
+        holds, between = encode(condition), encode(found.holds(axis))
         return encode.refute(holds == between if found.exact else z3.Implies(holds, between))
+
+
+def has_huge_numbers(condition: Expr) -> bool:
+    numbers = (node.value for node in walk(condition) if isinstance(node, Const) and isinstance(node.value, int))
+    return any(abs(number) > LARGEST_CONSTANT for number in numbers)
 
 
 @lru_cache(maxsize=1024)
 def interval(condition: Expr, axis: Axis) -> Interval:
     """The proved interval of `axis` in which `condition` can hold."""
-    numbers = (node.value for node in walk(condition) if isinstance(node, Const) and isinstance(node.value, int))
-    if any(abs(number) > LARGEST_CONSTANT for number in numbers):
+    if has_huge_numbers(condition):
         return Interval()
     found = _interval(condition, axis)
     return found if found.bounded and refute(condition, axis, found) is None else Interval()
@@ -123,11 +128,16 @@ def _negated(condition: Expr) -> Expr:
     return condition.args[0] if is_map(condition, "not") else ~condition
 
 
-def _pushed(condition: Expr) -> Expr:
+def holding(condition: Expr, lanes: Expr = TRUE) -> dict[Expr, Expr]:
+    """The facts that follow if `condition` holds in just those lanes."""
+    return {condition: lanes, ~condition: ~lanes, _negated(condition): ~lanes}
+
+
+def pushed(condition: Expr) -> Expr:
     """`condition` with its negations moved inwards."""
     if is_map(condition, "not"):
-        return _negated(_pushed(condition.args[0]))
-    return condition.with_args(tuple(map(_pushed, condition.args))) if is_map(condition, "and", "or") else condition
+        return _negated(pushed(condition.args[0]))
+    return condition.with_args(tuple(map(pushed, condition.args))) if is_map(condition, "and", "or") else condition
 
 
 def _changes_nothing(step: Expr, facts: Mapping[Expr, Expr]) -> bool:
@@ -144,7 +154,7 @@ def _requirements(step: Expr, axis: Axis) -> list[Expr]:
         if axis in condition.free and not isinstance(condition, Inside):
             for hidden, shown in ((FALSE, condition), (TRUE, ~condition)):
                 if _changes_nothing(step, {condition: hidden, Inside(axis): TRUE}):
-                    found += conjuncts(_pushed(shown))
+                    found += conjuncts(pushed(shown))
     return found
 
 
@@ -156,22 +166,27 @@ def _all(conditions: Iterable[Expr]) -> Expr:
     return joined("and", dict.fromkeys(conditions), TRUE)
 
 
-def visibility(graph: Graph, fold: Fold) -> Visibility:
+def visibility(graph: Graph, fold: Fold, by_lanes: bool) -> Visibility:
+    """Unless `by_lanes`, no bound depends on a tile of data."""
     axis = fold.axis
+
+    def bounds(condition: Expr) -> Interval:
+        return interval(condition, axis) if by_lanes or not _reads_tiles(condition, graph) else Interval()
+
     required = [list(filter(_is_cheap, _requirements(graph.steps[state.var], axis))) for state in fold.states]
     visible: Interval | None = None
     for conditions in required:
         own = EVERYWHERE
         for condition in conditions:
-            own &= interval(condition, axis)
+            own &= bounds(condition)
         visible = own if visible is None else visible | own
     clear, facts = EVERYWHERE, dict[Expr, Expr]()
     for condition in dict.fromkeys(c for conditions in required for c in conditions):
-        if (found := interval(condition, axis)).exact:
+        if (found := bounds(condition)).exact:
             clear &= found
-            facts |= {condition: TRUE, ~condition: FALSE, _negated(condition): FALSE}
-    of_data = [[c for c in conditions if c not in facts and _reads_memory(c)] for conditions in required]
-    needed = joined("or", dict.fromkeys(map(_all, of_data)), TRUE)
+            facts |= holding(condition)
+    unsettled = [[c for c in conditions if c not in facts] for conditions in required]
+    needed = joined("or", dict.fromkeys(map(_all, unsettled)), TRUE)
     visible = visible or EVERYWHERE
     if wanted := _block_mask(graph):
         visible &= Interval(last=where(wanted, const(axis.size - 1), -1))
@@ -179,18 +194,33 @@ def visibility(graph: Graph, fold: Fold) -> Visibility:
 
 
 def _block_mask(graph: Graph) -> Expr | None:
-    """A condition, the same all over a block, without which the block stores nothing that a loop has computed."""
+    """A condition without which a block stores nothing that a loop has computed, and which may hide whole blocks."""
     parts = [part for store in graph.stores for part in (store.offset, store.value, store.mask)]
     indices = (node for node in graph.nodes if is_map(node, "checked"))
     if any(isinstance(node, Var) for node in walk(*indices)):  # these are checked even where they are not used
         return None
     for condition in dict.fromkeys(node.args[0] for node in walk(*parts) if is_map(node, "where")):
-        if _is_cheap(condition) and condition.free and condition.free <= set(graph.axes(Role.POINT)):
-            left = walk(*(replace(part, {condition: FALSE}) for part in parts))
-            if not any(isinstance(node, Var) for node in left):
-                return condition
+        if (
+            not _is_cheap(condition)
+            or not condition.free
+            or not condition.free <= set(graph.axes(Role.POINT, Role.TILED))
+        ):
+            continue
+        tiled = condition.free.intersection(graph.axes(Role.TILED))
+        for shown, hidden in ((condition, FALSE), (pushed(~condition), TRUE)):
+            across = (
+                len(tiled) > 1 and not _reads_tiles(shown, graph) and any(interval(shown, a).bounded for a in tiled)
+            )
+            left = walk(*(replace(part, {condition: hidden}) for part in parts))
+            if (across or not tiled) and not any(isinstance(node, Var) for node in left):
+                return shown
     return None
 
 
-def _reads_memory(condition: Expr) -> bool:
+def _reads_tiles(condition: Expr, graph: Graph) -> bool:
+    loads = (node for node in walk(condition) if isinstance(node, Fetch))
+    return any(graph.roles[axis] != Role.POINT for node in loads for axis in node.free)
+
+
+def reads_memory(condition: Expr) -> bool:
     return any(isinstance(node, Fetch) for node in walk(condition))

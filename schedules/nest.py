@@ -156,12 +156,19 @@ def _interleaves(nest: Nest, axis: Axis) -> bool:
     return in_turns and all(axis in store.offset.free and not store.scatter for store in nest.stores)
 
 
+def _is_table(node: Expr) -> bool:
+    return isinstance(node, Fetch) and node.dtype == torch.bool and len(node.free) > 1
+
+
 def _splits(nest: Nest) -> Iterator[Nest]:
+    # A table of blocks is read once for a tile anyway, and bounds go by the whole index.
+    parts = (part for store in nest.stores for part in (store.offset, store.value, store.mask))
+    dividing = list(walk(*parts, enter=lambda node: not _is_table(node)))
     for axis in nest.unordered:
         if _interleaves(nest, axis):
             phases = [nest.substituted({axis: const(phase)}) for phase in range(axis.size)]
             yield Nest(phases[0].axes, tuple(store for phase in phases for store in phase.stores))
-        for count, period in _divisions(nest.nodes, axis):
+        for count, period in _divisions(dividing, axis):
             outer, inner = fresh_axis(count), fresh_axis(period)
             if not _selects_by(nest.nodes, axis, period):
                 yield nest.substituted({axis: outer * period + inner}, outer, inner)

@@ -16,7 +16,7 @@ from nautilus.ir.sizes import Bucket, exact_quotient
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.ordered import is_elementwise
 from nautilus.schedules.products import leading
-from nautilus.schedules.regions import Member, region_of
+from nautilus.schedules.regions import Member, name_apart, region_of
 
 SHORTEST, NARROWEST, MOST_ELEMENTS = 1024, 256, 1 << 29  # the sum, each side of the result, and what is stored
 VECTOR = 4  # float32 elements to which the copy engine wants rows aligned
@@ -34,10 +34,7 @@ def in_parts(stage: Program) -> list[Program] | None:
         value, axes = canonical(node)
         if value not in replaced:
             assert isinstance(value, Reduce)
-            name = f"{stage.name}_{len(replaced)}"
-            while any(tensor.name.startswith(name) for step in steps for tensor in (*step.reads, *step.writes)):
-                name += "x"
-            replaced[value] = _parts(value, name, before)
+            replaced[value] = _parts(value, name_apart(f"{stage.name}_{len(replaced)}", steps), before)
         return substitute(replaced[value], dict(zip(in_order(value.free), axes, strict=True)))
 
     rewrite = Rewriter(parted)

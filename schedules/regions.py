@@ -210,6 +210,13 @@ def region_of(steps: Sequence[Member], whole: Program) -> Program:
     return Program(steps[-1].tensor.name, (*tensors, *symbols), tuple(steps), outputs, bucket)
 
 
+def name_apart(name: str, steps: Sequence[Member]) -> str:
+    """`name`, made longer until no tensor of `steps` has a name that starts with it."""
+    while any(tensor.name.startswith(name) for step in steps for tensor in (*step.reads, *step.writes)):
+        name += "x"
+    return name
+
+
 def _expressions(step: Member) -> list[Expr]:
     return [step.body, step.mask, *step.index] if isinstance(step, Update) else [step.body]
 

@@ -1,7 +1,7 @@
 """The search over a region: which variant of its algebra, and where to cut it, by branch and bound."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from nautilus.errors import Unsupported
@@ -13,10 +13,11 @@ from nautilus.schedules.library import LIBRARY
 from nautilus.schedules.precision import in_parts
 from nautilus.schedules.regions import region_key
 from nautilus.schedules.stage import SLACK, StageSearch
+from nautilus.schedules.tables import with_tables
 from nautilus.schedules.twins import are_parted
 
 MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT, MOST_PLANS_IN_PARTS = 10, 60, 4, 2
-PLAN_SLACK, HANDICAP = 1.3, 2.0
+PLAN_SLACK, HANDICAP, TABLED = 1.3, 2.0, 0.8
 BULKY = 8  # times the results' elements: storing more than that has to be clearly faster
 
 
@@ -66,18 +67,24 @@ class _Search:
                     if cut not in chosen and (self.exhaustive or len(self.seen) < MOST_PLANS_BOUNDED):
                         self.offer(variant, chosen | {cut})
             best = min(best, estimate)
+        for plan, tabled in self.staged("with tables of its masks", with_tables, 1):
+            # What data hides is a guess, so the plan without tables stays in the race.
+            if tabled.estimate_us < TABLED * plan.estimate_us:
+                self.plans[tabled] = TABLED * self.plans[plan]
         if self.setting.products == "ieee" and self.setting.parts:
-            for plan in sorted(self.plans, key=self.plans.__getitem__)[:MOST_PLANS_IN_PARTS]:
-                self.consider_parts(plan)
-
-    def consider_parts(self, plan: Plan) -> None:
-        """The same plan with its long float32 products in parts, which store no more than those read and write."""
-        programs = [part for stage in plan.stages for part in in_parts(stage.program) or [stage.program]]
-        if len(programs) > len(plan.stages):
-            with suppress(Unsupported):
-                stages = tuple(self.stage(program).stage for program in programs)
-                parted = Plan(f"{plan.name}, in parts", stages, plan.rewrites)
+            for plan, parted in self.staged("in parts", in_parts, MOST_PLANS_IN_PARTS):
                 self.plans[parted] = self.plans[plan] * parted.estimate_us / plan.estimate_us
+
+    def staged(self, how: str, divide: Callable[[Program], list[Program] | None], most: int) -> list[tuple[Plan, Plan]]:
+        """The best plans, each beside itself with more stages, which store no more than it reads and writes."""
+        found = []
+        for plan in sorted(self.plans, key=self.plans.__getitem__)[:most]:
+            programs = [part for stage in plan.stages for part in divide(stage.program) or [stage.program]]
+            if len(programs) > len(plan.stages):
+                with suppress(Unsupported):
+                    stages = tuple(self.stage(program).stage for program in programs)
+                    found.append((plan, Plan(f"{plan.name}, {how}", stages, plan.rewrites)))
+        return found
 
     def consider(self, name: str, variant: Variant, stages: tuple[StageSearch, ...]) -> float:
         if are_parted(variant.terms, [stage.program for stage in stages]):

@@ -30,6 +30,7 @@ class Specialised(CudaFamily):
     """
 
     label: ClassVar = "cuda groups"
+    by_lanes: ClassVar = False  # the producer is one thread
 
     def obstacle(self, target: Target) -> str | None:
         if general := super().obstacle(target):
@@ -61,7 +62,7 @@ class Specialised(CudaFamily):
         return None
 
     def knobs(self, target: Target) -> dict[str, list[int]]:
-        found = {name: sizes for name, sizes in super().knobs(target).items() if name not in ("tma", "skip", "peel")}
+        found = {name: sizes for name, sizes in super().knobs(target).items() if name not in ("tma", "peel")}
         for axis in self.graph.axes(Role.TILED, Role.SWEEP, Role.LOOP):
             name = self.knob_of(axis)
             promoted = any(dot.axis is axis and self.promotes(dot) for dot in self.dots)
@@ -78,9 +79,11 @@ class Specialised(CudaFamily):
         found["run"] = [2, 1, 0] if one_sided else [1, 0]
         found["turns"] = [1, 0]
         found["peel"] = [1]
-        if not any(seen.visible.bounded for seen in self.visibility.values()):
+        if self.gapped:
+            found["skip"] = [1]
+        if not self._is_masked:
             found["cluster"] = [1, 2]
-        if self.only_multiplies:
+        if self.only_multiplies and not self._is_masked:
             found["relay"] = [0, 1]
         if self.steady:
             found["hold"] = [0, 1]
@@ -96,11 +99,14 @@ class Specialised(CudaFamily):
             found["offsets"] = [1, 0]
         return found
 
+    @cached_property
+    def _is_masked(self) -> bool:
+        return bool(self.gapped) or any(seen.visible.bounded for seen in self.visibility.values())
+
     def _other_widths(self, axis: Axis) -> list[int]:
         """Columns need no power of two. These include the narrowest tiles that cover the axis in as few steps."""
-        masked = any(seen.visible.bounded for seen in self.visibility.values())
         alike = (other for other in self.graph.roles if self.knob_of(other) == self.knob_of(axis))
-        if masked or not all(any(other in dot.free for dot in self.dots) for other in alike):
+        if self._is_masked or not all(any(other in dot.free for dot in self.dots) for other in alike):
             return []
         size, unit = self.bucket.largest(axis.size), DEPTH if self.graph.roles[axis] == Role.LOOP else 2 * DEPTH
         snug = (math.ceil(size / math.ceil(size / most) / unit) * unit for most in (128, 256) if size)

@@ -10,7 +10,6 @@ import torch
 
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Definition, Program
-from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Series, walk
 from nautilus.ir.graph import Fold, Graph, Role, check
 from nautilus.ir.printer import show_step
@@ -25,6 +24,7 @@ from nautilus.schedules.checks import checked_apart
 from nautilus.schedules.family import SPLIT, Family
 from nautilus.schedules.library import LIBRARY, library_choice, library_steps
 from nautilus.schedules.lowering import lower
+from nautilus.schedules.masks import reads_memory
 from nautilus.schedules.nest import Nest, is_unrolled, nest_of
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import region_key
@@ -270,7 +270,7 @@ class StageSearch:
     def _known_floor_us(self, best: Choice) -> float:
         """The floor, now that the loops have their bounds."""
         family = self.search.families.get(best.family)
-        if family is None or any(seen.needed is not TRUE for seen in family.visibility.values()):
+        if family is None or family.gapped or any(reads_memory(s.needed) for s in family.visibility.values()):
             return self.floor_us
         if any(drops_products(family.graph, fold, seen.facts) for fold, seen in family.visibility.items()):
             return self.floor_us

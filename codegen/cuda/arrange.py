@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Self
 
@@ -42,6 +42,13 @@ class Lanes(Expr):
     def __new__(cls, share: Expr, source: Collapse) -> Self:
         span = Var("span", source.dtype, source.args[0].free)
         return cls._intern((share,), share.dtype, op=source.op, axis=source.axis, span=span)
+
+
+@dataclass(frozen=True)
+class SkippingLoop(Loop):
+    """It goes from one tile where the scalar `wanted` holds to the next, so every role takes the same steps."""
+
+    wanted: Expr
 
 
 def reads(expr: Expr) -> list[Var]:
@@ -189,6 +196,20 @@ def commute(a: Statement, b: Statement) -> bool:
 
 def arranged(kernel: Kernel) -> Kernel:
     return replace(kernel, body=_Arranger(kernel).body(kernel.body, in_loop=False))
+
+
+def with_skipping_loops(kernel: Kernel) -> Kernel:
+    """Each loop that is one branch leaves that to its head."""
+
+    def skipping(statement: Statement) -> Statement:
+        match statement:
+            case Loop(axis, start, stop, (When(wanted, body),)):
+                return SkippingLoop(axis, start, stop, tuple(map(skipping, body)), wanted)
+            case Loop():
+                return replace(statement, body=tuple(map(skipping, statement.body)))
+        return statement
+
+    return replace(kernel, body=tuple(map(skipping, kernel.body)))
 
 
 def tiles_last(kernel: Kernel) -> Kernel:

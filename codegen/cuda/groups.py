@@ -1,6 +1,6 @@
 """Kernels in which one warp feeds warpgroups: shared memory, the two roles, and a block's loop over its tiles."""
 
-from nautilus.codegen.cuda.arrange import arranged, tiles_last
+from nautilus.codegen.cuda.arrange import arranged, tiles_last, with_skipping_loops
 from nautilus.codegen.cuda.consumer import Consumer
 from nautilus.codegen.cuda.forms import Forms
 from nautilus.codegen.cuda.frame import Frame
@@ -16,7 +16,7 @@ PRODUCER_REGISTERS = 24
 
 
 def frame(kernel: Kernel, bucket: Bucket) -> Frame:
-    layout = Layout(Ranges(tiles_last(arranged(kernel)), bucket))
+    layout = Layout(Ranges(tiles_last(arranged(with_skipping_loops(kernel))), bucket))
     words = Vocabulary(layout.ranges, layout.spreads())
     for ring in layout.distinct_rings:
         ring.name = words.names.fresh(f"{ring.staged.transfer.descriptor.tensor.name}_ring")

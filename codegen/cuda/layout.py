@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from nautilus.codegen.cuda.arrange import product_of
+from nautilus.codegen.cuda.arrange import SkippingLoop, product_of
 from nautilus.codegen.cuda.forms import Forms, Spread
 from nautilus.codegen.cuda.scalars import NARROW
 from nautilus.codegen.descriptors import Transfer, transfer
@@ -163,7 +163,7 @@ class Layout:
             dot = product_of(statement)
             return dot.args[2] is statement.var and dot.args[0] in self.rings if dot else statement.var in self.rings
 
-        return all(map(streamed, loop.body))
+        return all(map(streamed, loop.body)) and not isinstance(loop, SkippingLoop)
 
     def _share_rings(self) -> None:
         """Streaming loops run one after another and drain their rings, so they can use the same ones."""

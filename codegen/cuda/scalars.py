@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from nautilus.codegen.cuda.arrange import SkippingLoop
 from nautilus.codegen.cuda.forms import Form, Place, Slot, Spread
 from nautilus.codegen.interface import Descriptor, Parameter
 from nautilus.codegen.ranges import Ranges
@@ -20,7 +21,7 @@ from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_map
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.printer import short_type
-from nautilus.ir.tile import BLOCK, Assign, Enter, Inside, Loop, Var, statements
+from nautilus.ir.tile import BLOCK, Assign, Enter, First, Inside, Loop, Var, statements
 
 NARROW = (torch.bfloat16, torch.float16)
 NOWHERE: Place = {}
@@ -103,12 +104,12 @@ class Writer:
         self.lines += ["  " * self.depth + text for text in texts]
 
     @contextmanager
-    def braces(self, head: str) -> Iterator[None]:
+    def braces(self, head: str, end: str = "") -> Iterator[None]:
         self.line(f"{head} {{".lstrip())
         self.depth += 1
         yield
         self.depth -= 1
-        self.line("}")
+        self.line("}" + end)
 
     def name(self, node: Axis | Var, form: Form = ()) -> str:
         """An axis is named by the start of its tile. A variable has an array for each of its forms."""
@@ -133,7 +134,13 @@ class Writer:
         if not self.ranges.narrow(loop.axis, loop.start):
             raise Unsupported("a loop runs past 2^31")
         at, tile = self.name(loop.axis), self.kernel.tiles[loop.axis]
-        return f"int {at} = {self.text(loop.start)}", f"{at} < {self.text(loop.stop)}", f"{at} += {tile}"
+        start, test, step = self.text(loop.start), f"{at} < {self.text(loop.stop)}", f"{at} += {tile}"
+        if not isinstance(loop, SkippingLoop):
+            return f"int {at} = {start}", test, step
+        onward = self.words.names.fresh(f"{loop.axis.name}_wanted")
+        with self.braces(f"const auto {onward} = [&](int {at})", end=";"):
+            self.line(f"while ({test} && !{self.text(loop.wanted)}) {step};", f"return {at};")
+        return f"int {at} = {onward}({start})", test, f"{at} = {onward}({at} + {tile})"
 
     def loop_head(self, loop: Loop) -> str:
         return f'_Pragma("unroll 1") for ({"; ".join(self.loop_parts(loop))})'
@@ -153,6 +160,8 @@ class Writer:
                 return f"({' + '.join(term for term in terms if term != '0')})"
             case Axis():
                 return self.name(node)
+            case First():
+                return self.name(node.axis)
             case Var():
                 return self.variable(node, place)
             case Inside():

@@ -21,8 +21,8 @@ from nautilus.ir.target import Target
 from nautilus.source import TRITON_LOCK, execute
 
 _TENSOR_MEMORY_COLUMNS = 512
-# A product whose left operand is in registers, and after which the loop ends before all products are awaited.
-_UNAWAITED = re.compile(r"warp_group_dot [^\n]*\} : tensor<(?:(?!pendings = 0 ).)*?scf\.yield", re.DOTALL)
+# A product left running with its left operand in registers, and after which the loop ends before all are awaited.
+_UNAWAITED = re.compile(r"warp_group_dot .*isAsync = true.*\} : tensor<(?s:(?!pendings = 0 ).)*?scf\.yield")
 # For lines of 32 or 64 bytes, ptxas 12.8 may add the low word of an operand's descriptor to its high word.
 _NARROW_OPERAND = re.compile(r"swizzlingByteWidth = (?:32|64)\b")
 _HIGH_WORD = re.compile(r"UIADD3\.X UR\d+, (UR\d+), -0x[37]fff[c-f][0-9a-f]{3},")

@@ -19,7 +19,7 @@ from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_const, is_map, walk
 from nautilus.ir.ops import arithmetic_type
 from nautilus.ir.strides import contiguous_axis
-from nautilus.ir.tile import Best, Collapse, Dot, Inside, Running, Store, Var
+from nautilus.ir.tile import Best, Collapse, Dot, First, Inside, Running, Store, Var
 
 _LONGEST_OPERAND = 72  # a longer one gets a line of its own
 _LONGEST_FP8_SUM = 128
@@ -112,6 +112,8 @@ class Printer:
                 )
             case Inside():
                 return self.value(Map("lt", (node.axis, Const(node.axis.size, torch.int64)), torch.bool))
+            case First():
+                return self.scope.starts.get(node.axis, self.scope.values[node.axis]).to(self.held(node))
             case Map():
                 return self._map(node)
             case Fetch():

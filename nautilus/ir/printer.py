@@ -8,7 +8,7 @@ import torch
 from nautilus.ir.algebra import Call, Definition, Program, Step, Update
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Load, Map, Reduce, Series, Tensor, in_order, walk
 from nautilus.ir.ops import OPERATORS
-from nautilus.ir.tile import Across, Best, Collapse, Dot, Inside, Running, Var
+from nautilus.ir.tile import Across, Best, Collapse, Dot, First, Inside, Running, Var
 
 SHORT_TYPES = {
     torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", torch.bool: "bool",
@@ -72,6 +72,8 @@ def _node(expr: Expr, operand: Callable[..., str]) -> str:
             return f"best[{expr.axis.name} into {expr.rank.name}]({_listed(args)})"
         case Inside():
             return f"inside({expr.axis.name})"
+        case First():
+            return f"first({expr.axis.name})"
         case Collapse():
             return f"{expr.op}[{expr.axis.name}]({args[0]})"
         case Across():

@@ -53,6 +53,18 @@ class Inside(Expr):
         return str(self.axis.order)
 
 
+class First(Expr):
+    """The first index of the current tile of `axis`, as a scalar."""
+
+    axis: Axis
+
+    def __new__(cls, axis: Axis) -> Self:
+        return cls._intern((), torch.int64, axis=axis)
+
+    def _label(self) -> str:
+        return str(self.axis.order)
+
+
 class Collapse(Expr):
     """The current tile of `body`, which spans `axis`, reduced along it by sum, prod, max or min."""
 

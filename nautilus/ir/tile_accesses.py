@@ -15,6 +15,7 @@ from nautilus.ir.tile import (
     BLOCK,
     Assign,
     Enter,
+    First,
     Inside,
     Kernel,
     Loop,
@@ -142,6 +143,8 @@ class _Values:
             return self._scope[expr]
         if isinstance(expr, Inside):
             return self._scope[expr.axis] < self._tracer.size(expr.axis.size)
+        if isinstance(expr, First):
+            return substitute(self._scope[expr.axis], dict.fromkeys(self._tracer.lanes(expr.axis), const(0)))
         if isinstance(expr, Const):
             return const(self._tracer.size(expr.value)) if expr.dtype == torch.int64 else expr
         if isinstance(expr, Map | Fetch) and not any(arg.dtype.is_floating_point for arg in expr.args):

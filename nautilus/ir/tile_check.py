@@ -17,6 +17,7 @@ from nautilus.ir.tile import (
     Collapse,
     Dot,
     Enter,
+    First,
     Inside,
     Kernel,
     Launch,
@@ -126,7 +127,7 @@ class _Checker:
             case Axis() | Var():
                 self.need(node in scope, f"{node.name} is used where it is not set")
                 self.need(node.free <= self.kernel.tiles.keys(), f"{node.name} spans an axis with no tile size")
-            case Inside():
+            case Inside() | First():
                 self.node(node.axis, scope)
             case Fetch():
                 self.access(node.tensor, node.offset, node.mask)

@@ -22,6 +22,7 @@ from nautilus.ir.tile import (
     Collapse,
     Dot,
     Enter,
+    First,
     Inside,
     Launch,
     Loop,
@@ -146,6 +147,8 @@ class _Tiles(Evaluator):
                 return self.variables[expr]
             case Inside():
                 return scope[expr.axis] < self.memory.size(expr.axis.size)
+            case First():
+                return scope[expr.axis].min()
             case Fetch():
                 return self._fetch(expr.tensor, *args)
             case Collapse() if expr.axis in self.dims:

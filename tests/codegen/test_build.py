@@ -27,6 +27,7 @@ from nautilus.schedules.targets import DEFAULT, TARGETS
 from nautilus.source import execute
 from tests.codegen.machine_code import clobbered_operands
 from tests.codegen.programs import BF16, F32, TRUE, ZERO, attention, elementwise, matmul, one_kernel, row_norm
+from tests.schedules.picking import unpruned
 from tests.schedules.running import best_schedule, searched, spaces_of
 
 N = sympy.Symbol("n", positive=True, integer=True)
@@ -198,6 +199,18 @@ def test_no_product_runs_on_while_its_operand_is_overwritten():
     sass = build(program).listings["sass"]
     assert re.search(r"HGMMA\S* R\d+, R\d+", sass) and clobbered_operands(sass) == []
     assert clobbered_operands(sass.replace("DEPBAR.LE gsb0, 0x0", "DEPBAR.LE gsb0, 0x7"))
+
+
+def test_products_in_a_tile_that_may_be_skipped_are_awaited():
+    def masked(q, k, v, shown):
+        return (q @ k.T).masked_fill(~shown, -torch.inf).softmax(-1) @ v
+
+    draw = Draw("meta", 0)
+    args = *(draw.normal(512, 64) for _ in range(3)), torch.empty(512, 512, dtype=torch.bool, device="meta")
+    stage = unpruned(spaces_of(searched(masked, args)[1])[0].plans[0]).stages[0]
+    choice = next(choice for choice in stage.choices if choice.knobs.get("skip") and choice.knobs["i0"] == 64)
+    sass = build(stage.lower(choice)).listings["sass"]
+    assert re.search(r"HGMMA\S* R\d+, R\d+", sass) and clobbered_operands(sass) == []
 
 
 def test_a_descriptor_that_ptxas_has_broken_is_seen():

@@ -23,12 +23,34 @@ def window(q, k, v):
     return suite.attend(s.masked_fill(suite.distance(s) >= 150, -torch.inf), v)
 
 
+def sink_and_window(q, k, v):
+    s = suite.causal(suite.scores(q, k))
+    return suite.attend(
+        s.masked_fill((suite.distance(s) >= 270) & (torch.arange(s.shape[-1], device=s.device) > 3), -torch.inf), v
+    )
+
+
+def chosen_blocks(q, k, v, chosen):
+    rows, columns = (torch.arange(x.shape[-2], device=x.device) // 128 for x in (q, k))
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, chosen[rows[:, None], columns])
+
+
+def _with_blocks(d):
+    """The first rows see a ragged tile last, the next see nothing, and the last see only the middle."""
+    chosen = torch.tensor([[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 1, 0]], dtype=torch.bool, device=d.device)
+    return *qkv(1, 2, 2, 300, 400, 32)(d), chosen
+
+
 def shared_keys_and_values(q, cache):
     return suite.attention(q, cache, cache)
 
 
 def transposed_product(a, b):
     return (a.T @ b).relu()
+
+
+def lower_half(a, b):
+    return (a @ b.T).tril()
 
 
 def exact_gelu(a, b):
@@ -96,6 +118,8 @@ CASES = {
         FAST | {"run": 1, "stages": 3, "split": 4},
     ),
     "window": (window, qkv(1, 1, 1, 400, 400, 80), 128, 64, FAST | {"run": 1}),
+    "gap": (sink_and_window, qkv(1, 1, 1, 800, 800, 32), 128, 64, FAST | {"run": 1}),
+    "blocks": (chosen_blocks, _with_blocks, 128, 64, FAST | {"run": 1, "overlap": 1}),
     "sigmoid": (suite.sigmoid_attention, qkv(1, 1, 1, 200, 200, 64), 128, 64, FAST | {"overlap": 0, "run": 2}),
     "two_softmaxes": (
         suite.differential_attention,
@@ -123,6 +147,7 @@ CASES = {
     "three_streams": (with_residual, _with_residual, 192, 128, FAST | {"warps": 12, "stages": 4, "run": 1}),
     "erf": (exact_gelu, _linear(70, 1096, 50), 64, 64, PLAIN),
     "transposed": (transposed_product, lambda d: (d.normal(1100, 136), d.weight(1100, 72)), 128, 64, FAST | {"run": 1}),
+    "triangle": (lower_half, _linear(200, 1096, 300), 128, 128, FAST | {"stages": 4, "run": 1}),
     "wide_result": (wide_product, _linear(70, 1096, 50), 64, 64, PLAIN),
     "vocabulary": (
         suite.linear_cross_entropy,

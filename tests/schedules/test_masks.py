@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 from math import inf, nan
+from unittest import mock
 
 import pytest
 import torch
 
-from nautilus.ir.build import const
+from nautilus.ir.build import TRUE, const
 from nautilus.ir.expr import Axis
 from nautilus.ir.link import link
 from nautilus.ir.space import Decision
+from nautilus.schedules import family, gaps
+from nautilus.schedules.extremes import extremes
 from nautilus.schedules.masks import Interval, interval, refute
 from tests.hazards.harness import positions
 from tests.schedules.picking import unpruned
@@ -46,6 +49,14 @@ RULES = {
 }
 
 
+GAPS = {
+    "sink_and_window": lambda i, j: (j <= i + 190) & ((j < 4) | (i + 190 - j < 50)),
+    "global_tokens": lambda i, j: ((i + 150 - j).abs() <= 20) | (j == 3) | (i < 2),
+    "every_third_block": lambda i, j: (j // 32 % 3 == 0) | (j - i == 40),
+    "stripes": lambda i, j: (j - i) % 140 < 9,
+}
+
+
 def tiles_visited(fn, *more, skip=0):
     """For each tile of queries, whether each tile of keys is read, as shown by a NaN in one column of its values."""
     torch.manual_seed(0)
@@ -79,6 +90,39 @@ def test_only_tiles_with_a_visible_key_are_visited(name):
     assert torch.equal(visited, tiles_needed(RULES[name](*positions(torch.empty(QUERIES, KEYS)))))
 
 
+@pytest.mark.parametrize("name", GAPS)
+def test_hidden_tiles_between_visible_ones_are_passed_over(name, monkeypatch):
+    monkeypatch.setattr(family, "SMALLEST_SKIPPED", TILE)
+
+    def fn(q, k, v):
+        return torch.where(GAPS[name](*positions(s := q @ k.T)), s, -inf).softmax(-1) @ v
+
+    assert torch.equal(tiles_visited(fn, skip=1), tiles_needed(GAPS[name](*positions(torch.empty(QUERIES, KEYS)))))
+
+
+def test_z3_refutes_a_wrong_test_of_a_tile(monkeypatch):
+    i, j = Axis("i", 100), Axis("j", 300)
+    union = (j < 4) | (i - j < -200), ((i, 32), (j, 32)), frozenset()
+    assert gaps.TileTest(*union).wanted is not TRUE
+    monkeypatch.setattr(gaps, "extremes", lambda *args: extremes(*args)[::-1])
+    assert gaps.TileTest(*union).wanted is TRUE
+
+
+def packed(q, k, v, document):
+    return torch.where(causal(s := q @ k.mT) & (document[:, None] == document), s, -inf).softmax(-1) @ v
+
+
+def test_a_table_of_blocks_is_raced_against_the_plain_plan_only_where_it_can_pay():
+    def plans(heads, length):
+        tensors = [torch.empty(heads, length, 64, dtype=torch.bfloat16, device="meta") for _ in range(3)]
+        args = *tensors, torch.empty(length, dtype=torch.int32, device="meta")
+        (space,) = spaces_of(searched(packed, args, "auto")[1])
+        return ["tables" in plan.name for plan in space.plans]
+
+    assert plans(16, 4000)[:2] == [True, False]
+    assert not any(plans(1, 1024))
+
+
 def test_a_finite_fill_hides_no_tile():
     assert tiles_visited(lambda q, k, v: torch.where(causal(s := q @ k.T), s, -1e4).softmax(-1) @ v).all()
 
@@ -107,6 +151,21 @@ def test_lengths_in_memory_bound_the_loop():
 
     lengths = torch.arange(QUERIES, 0, -1)[:, None] * 2
     assert torch.equal(tiles_visited(fn, lengths), tiles_needed(torch.arange(KEYS) < lengths))
+
+
+@pytest.mark.parametrize("masked", [torch.tril, lambda s: s.masked_fill(~causal(s), 0)], ids=["kept", "filled"])
+def test_a_block_of_hidden_results_makes_no_product(masked):
+    def fn(a, b):
+        return masked(a @ b)
+
+    args = torch.randn(70, 1100), torch.randn(1100, 90)
+    (space,) = spaces_of(searched(fn, args)[1])
+    (stage,) = unpruned(space.plans[0]).stages
+    choice = next(c for c in stage.choices if c.family == "triton i0:tiled i1:tiled j0:loop")
+    schedule = stage.lower(replace(choice, knobs={**choice.knobs, "i0": TILE, "i1": TILE, "j0": 512}))
+    with mock.patch.object(torch, "einsum", wraps=torch.einsum) as products:
+        torch.testing.assert_close(run(schedule, fn, args)[0], fn(*args), rtol=1e-4, atol=1e-4)
+    assert products.call_count == 6 * 3  # of 9 blocks
 
 
 def test_z3_refutes_wrong_bounds():
