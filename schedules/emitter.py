@@ -157,7 +157,9 @@ class Emitter:
             joined = combined(scan.op, [carry] * len(terms), terms)[-1]
             first = self.name(where(apply("eq", axis % tile, 0) & (axis > 0), joined, terms[-1]), "t")
             result = self.name(Running(scan.op, axis, *terms[:-1], first), "running")
-            self.emit(Assign(carry, Collapse("sum", axis, where(apply("eq", axis % tile, tile - 1), result, 0))))
+            last = where(apply("eq", axis % tile, tile - 1), result, 0)
+            if axis in last.free:  # or else the one tile is never full, and nothing is carried
+                self.emit(Assign(carry, Collapse("sum", axis, last)))
         return result
 
     def _checked(self, index: Expr, size: Expr) -> Expr:

@@ -15,7 +15,7 @@ from nautilus.ir.ops import REDUCERS
 from nautilus.ir.sizes import Bucket, Size, exact_quotient, normal
 from nautilus.ir.strides import WIDEST_STRIDE
 from nautilus.ir.tile import Store
-from nautilus.schedules.ordered import in_place, ordered_axes
+from nautilus.schedules.ordered import in_place, mirrored_axis, ordered_axes
 from nautilus.schedules.products import is_contraction, is_weighted_mean
 
 MOST_UNROLLED = 8  # the values packed in one word
@@ -76,6 +76,9 @@ def nest_of(stage: Program) -> Nest:
     nest = _with_true_means(Nest(tuple(in_order(axes)), tuple(stores)))
     if single := {axis: const(0) for axis in nest.axes if axis.size == 1}:
         nest = nest.substituted(single)
+    for at in nest.ordered:
+        if axis := mirrored_axis(at):  # the block then goes along it from the end
+            nest = nest.substituted({axis: at}, axis)
     nest = (
         nest.mapped(Rewriter(after=in_place))
         .mapped(Rewriter(after=_flattened))

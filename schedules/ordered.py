@@ -16,6 +16,11 @@ def ordered_axes(*roots: Expr) -> set[Expr]:
     return {node.args[0] for node in walk(*roots) if isinstance(node, Series | Running) and node.args[0].free <= outer}
 
 
+def mirrored_axis(at: Expr) -> Axis | None:
+    """The axis that `at` runs through from its end."""
+    return next((axis for axis in at.free if at is -axis + (axis.size - 1)), None)
+
+
 def is_elementwise(body: Expr) -> bool:
     return not any(isinstance(node, Reduce | Series) for node in walk(body))
 
@@ -26,11 +31,12 @@ def is_misplaced(body: Expr, axes: Collection[Axis]) -> bool:
     binders = [node for node in nodes if isinstance(node, Reduce | Series)]
     for node in (node for node in nodes if isinstance(node, Series)):
         at, around = node.at, [binder for binder in binders if node in _inside(binder)]
-        if not isinstance(at, Axis) or any(at in term.free for term in node.terms):
+        backwards = not around and mirrored_axis(at) in axes
+        if not (isinstance(at, Axis) or backwards) or any(at.free & term.free for term in node.terms):
             return True
         if node.op == "sorted":
             repeated = any(axis.size != 1 and axis not in node.free for axis in axes)
-            if around or repeated or not at_most(at.size, node.axis.size):
+            if around or repeated or not (isinstance(at, Axis) and at_most(at.size, node.axis.size)):
                 return True
         for binder in (binder for binder in around if binder.axis is not at and binder.axis in node.free):
             if isinstance(binder, Series) or not at_most(binder.axis.size, LONGEST_BESIDE):

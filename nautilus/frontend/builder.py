@@ -105,6 +105,12 @@ class Operation:
         tensor = Tensor.dense(self.builder.names.fresh(self._named(role)), shape, dtype)
         return self.builder.define(tensor, body, self.origin)
 
+    def as_reshape(self, part: Value) -> Value:
+        """A contiguous result as the memory of a part that has another shape."""
+        assert part.tensor is not None
+        self.builder.offsets[part.tensor] = self.fakes[0].storage_offset()
+        return part.reshaped(self.shape)
+
     def patched(self, base: Value, patch: Patch) -> Value:
         """The result as a copy of `base` with `patch` applied. `nautilus.frontend.inplace` removes needless copies."""
         if self.on_host:

@@ -245,8 +245,20 @@ def series(op: str, axis: Axis, at: Expr, *terms: Expr) -> Expr:
         raise InternalError(f"{op} cannot run over {[term.dtype for term in terms]}")
     if is_const(at, 0) or axis.size in (0, 1):
         return reduce("max", axis, last) if op == "sorted" else substitute(last, {axis: const(0)})
+    form = affine.linear(at)
+    if op != "sorted" and list(form.terms.values()) == [1] and isinstance(form.constant, int) and form.constant < 0:
+        return _delayed(op, axis, at - form.constant, -form.constant, terms)
     canonical = bound_axis(axis.size, at.free.union(*(term.free - {axis} for term in terms)))
     return Series(op, canonical, at, *(substitute(term, {axis: canonical}) for term in terms))
+
+
+def _delayed(op: str, axis: Axis, at: Expr, delay: int, terms: Sequence[Expr]) -> Expr:
+    """A scan that is read `delay` places back, as the scan of terms that come so much later."""
+    later, dtype = fresh_axis(axis.size + delay), terms[-1].dtype
+    *decay, last = (substitute(term, {axis: later - delay}) for term in terms)
+    nothing = identity({"logsumexp": "max", "recurrence": "add", "sum": "add", "prod": "mul"}.get(op, op), dtype)
+    # The first decay was never used, and may be infinite.
+    return series(op, later, at, *(where(later > delay, d, 0) for d in decay), where(later >= delay, last, nothing))
 
 
 def _unrounded(product: Expr, narrow: torch.dtype) -> Expr:

@@ -41,6 +41,7 @@ POSITIONAL = (
     "{j} <= {i}", "{j} <= {i} + {n}", "{j} > {i} - {n}", "({j} <= {i}) & ({i} - {j} < {n})", "({i} - {j}).abs() <= {n}",
     "({j} <= {i}) | ({j} < {n})", "{j} // {n} == {i} // {n}", "{j} // {n} <= {i} // {n}", "({i} + {j}) % 3 != 0",
     "2 * {j} >= 3 * {i} - {n}", "{j} + {i} >= {n}", "~(({j} > {i} + {n}) | ({j} < 2))", "{j} == {i} * {n}",
+    "({j} < 2) | (({i} - {j}).abs() < {n})", "{j} // 64 % 2 == {i} // 64 % 2",
 )  # fmt: skip
 
 
@@ -161,6 +162,22 @@ class Builder:
         total = self.let(f"{weighted}.sum({d}, keepdim=True)")
         return self.let(f"{term} / ({total}.abs() + 0.125)") if self.pick(False, True) else total
 
+    def scan(self, x):
+        """A scan or a selection of the best, which may run from the end or be read one place back."""
+        x = self.numbers(self.pick(lambda t: t, self.matrix)(x))
+        if not x.shape or 0 in x.shape:
+            return self.view(x)
+        d = self.dim(x)
+        n, choices = x.shape[d], ["{x}.cumsum({d})"] * 2 + ["{x}.cummax({d}).values", "{x}.cummin({d}).values"]
+        choices += ["(1 + {x}.tanh() / 16).cumprod({d})", "{x}.logcumsumexp({d})"] * x.floating
+        if x.tensor.element_size() <= 4:
+            choices += ["{x}.sort({d}).values", f"{{x}}.topk({min(n, 3)}, {{d}}).values"]
+        code, way = self.pick(*choices), self.pick("forwards", "backwards", "late")
+        x = self.let(f"{x}.flip({d})", False) if way == "backwards" else x
+        y = self.let(code.format(x=x, d=d), not code.endswith("values"))
+        late = f"torch.cat([{x}.narrow({d}, 0, 1), {y}.narrow({d}, 0, {y.shape[d] - 1})], {d})"
+        return y if way == "forwards" else self.let(f"{y}.flip({d})" if way == "backwards" else late, False)
+
     def weighted_sum(self, x):
         weights = self.normaliser(self.pick(self.floats, self.mask)(x))
         return self.let(f"{self.let(f'{weights} * {self.partner(weights)}')}.sum({self.dim(weights)})")
@@ -253,6 +270,7 @@ class Builder:
     def move(self, x):
         moves = (self.unary, self.binary, self.reduction, self.view, self.dependent, self.mask) * 2
         moves += (self.normaliser, self.product, self.attention, self.gather, self.weighted_sum, self.update)
+        moves += (self.scan,) * 2
         return self.pick(*moves)(x)
 
 
@@ -272,5 +290,6 @@ def programs(draw):
         x = builder.move(x)
         results.append(x.name)
     outputs = dict.fromkeys([builder.pick(results[-1], results[-1], *results), results[-1]])
-    dynamic = builder.pick(*[False] * 24, True)
+    sorts = any(".sort(" in step.code for step in builder.steps)  # a length that varies is left to PyTorch
+    dynamic = builder.pick(*[False] * 24, not sorts)
     return Program(builder.inputs, tuple(builder.steps), tuple(outputs), dynamic, builder.seed)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import nautilus
 from benchmarks import suite
@@ -14,7 +15,7 @@ from nautilus.ir.space import Decision
 from nautilus.ir.tile import Loop
 from tests.cuda.emulation import emulated
 from tests.schedules.picking import interpreted, unpruned
-from tests.schedules.running import best_schedule, searched, spaces_of
+from tests.schedules.running import best_schedule, run, searched, spaces_of
 
 NAN, INF = float("nan"), float("inf")
 
@@ -34,6 +35,12 @@ def _wide_mamba(d):
     return d.normal(1, 70, 3).float(), d.uniform(1, 70, 3), -d.uniform(3, 16), *(d.uniform(1, 70, 16) for _ in range(2))
 
 
+def _first_decay_infinite(d):
+    decay = d.uniform(3, 150)
+    decay[:, 0] = INF
+    return decay, d.uniform(3, 150)
+
+
 SCANS = {
     "sum": (lambda x: x.cumsum(-1), lambda d: (d.uniform(3, 150),)),
     "down_columns": (lambda x: (x * 2).cumsum(0).sqrt(), lambda d: (d.uniform(150, 6),)),
@@ -41,6 +48,8 @@ SCANS = {
     "extremes": (lambda x: (*x.cummax(1), *x.cummin(1)), lambda d: (_special(d, 4, 150),)),
     "logarithmic": (lambda x: x.logcumsumexp(1), lambda d: (_special(d, 4, 150)[2:] * 9,)),
     "from_the_end": (lambda x: x.flip(1).cumsum(1).flip(1) - x, lambda d: (d.uniform(3, 150),)),
+    "exclusive": (lambda x: F.pad(x.cumprod(1)[:, :-2], (2, 0), value=1) * x, lambda d: (d.uniform(3, 150) + 0.5,)),
+    "state_before": (lambda a, x: F.pad(nautilus.recurrence(a, x), (1, -1)), _first_decay_infinite),
     "both_ways": (lambda x: (x.cumsum(0).cumsum(1), x.cumprod(1)), lambda d: (d.uniform(70, 90),)),
     "normalised": (lambda x: x.softmax(-1).cumsum(-1), lambda d: (d.uniform(3, 150),)),
     "under_a_product": (lambda x, w: x.cumsum(0) @ w, lambda d: (d.uniform(70, 90), d.uniform(90, 20))),
@@ -110,6 +119,24 @@ def test_on_emulated_hardware(name, looping):
 @pytest.mark.parametrize(("name", "backend"), [*((n, "triton") for n in SCANS | SORTS), *((n, "cuda") for n in SCANS)])
 def test_on_the_gpu(name, backend):
     _check(name, backend, True, "cuda", lambda schedule: runtime.load(codegen.module_source(schedule), schedule.name))
+
+
+@pytest.mark.parametrize("name", ["from_the_end", "exclusive", "state_before"])
+def test_a_scan_that_is_read_backwards_or_late_is_not_stored(name):
+    fn, inputs = SCANS[name]
+    assert len(best_schedule(fn, *inputs(Draw("meta", 0))).kernels) == 1
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((2, 36000), 1), ((32771, 2), 0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_a_few_long_rows_are_scanned_in_chunks(shape, dim, dtype):
+    def fn(x):
+        return x.cumsum(dim)
+
+    x = Draw("cpu", 0).integers(100, *shape).to(dtype)
+    schedule = best_schedule(fn, x)
+    assert not any(getattr(step, "reason", None) for step in schedule.steps)
+    assert torch.equal(run(schedule, fn, [x])[0], fn(x))
 
 
 def test_the_expanded_state_is_never_stored():

@@ -37,10 +37,7 @@ def _batched(op: Operation, left: Value, right: Value, *_: Any) -> Value:
     shape, body = op.next_shape, _product(op, left, right)
     if shape is None or shape[-2:] != op.shape[-2:] or op.on_host or not op.fakes[0].is_contiguous():
         return op.result(body)
-    whole = op.part("", shape, op.dtype, lambda i: body(reindex(i, shape, op.shape)))
-    assert whole.tensor is not None
-    op.builder.offsets[whole.tensor] = op.fakes[0].storage_offset()
-    return whole.reshaped(op.shape)
+    return op.as_reshape(op.part("", shape, op.dtype, lambda i: body(reindex(i, shape, op.shape))))
 
 
 def _with_addend(op: Operation, addend: Value, left: Value, right: Value, beta: Any, alpha: Any) -> Value:

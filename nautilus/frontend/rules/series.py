@@ -11,8 +11,9 @@ from nautilus import recurrences
 from nautilus.errors import Unsupported
 from nautilus.frontend.builder import Operation
 from nautilus.frontend.values import Body, Index, Value, element, replaced, rounded
-from nautilus.ir.build import apply, cast, const, fresh_axis, series, where
+from nautilus.ir.build import apply, cast, const, fresh_axis, reduce, series, where
 from nautilus.ir.expr import Expr
+from nautilus.ir.ops import REDUCERS, arithmetic_type, identity
 from nautilus.ir.sizes import Size, ceil_div, exact_quotient, product
 
 aten = torch.ops.aten
@@ -43,7 +44,36 @@ def _scanned(kind: str, x: Value, dim: int, *terms: Body) -> Body:
 def _running(kind: str, op: Operation, x: Value, dim: int, *_: Any) -> Value:
     if op.dtype == torch.bool:
         raise Unsupported("it accumulates truth values")
+    several = x.rank > 1 and x.shape[dim] != product(x.shape)  # PyTorch scans a single row in one pass
+    if several and kind in REDUCERS and not op.on_host and _is_serial(x, x.dim(dim), LONGEST_SERIAL):
+        return _in_chunks(kind, op, x, x.dim(dim))
     return op.result(_scanned(kind, x, dim, lambda i: rounded(x, i, op.dtype)))
+
+
+def _in_chunks(kind: str, op: Operation, x: Value, dim: int) -> Value:
+    """Each chunk of a long row is scanned by itself, onto the total of the chunks before it."""
+    length, wide, combine = x.shape[dim], arithmetic_type(op.dtype), REDUCERS[kind].combine
+    chunk = next((n for n in range(CHUNK, CHUNK // 4, -1) if length % n == 0), CHUNK)
+    count, nothing = ceil_div(length, chunk), identity(combine, wide)
+
+    def term(i: Index) -> Expr:
+        at = i[dim] * chunk + i[dim + 1]
+        return where(at < length, rounded(x, (*i[:dim], at, *i[dim + 2 :]), op.dtype), nothing)
+
+    def total(i: Index) -> Expr:
+        lane = fresh_axis(chunk)
+        return reduce(kind, lane, term(replaced(i, dim, i[dim], lane)))
+
+    def scanned(i: Index) -> Expr:
+        before = where(i[dim] > 0, running.at((*i[:dim], i[dim] - 1, *i[dim + 2 :])), nothing)
+        return apply(combine, before, _along(kind, chunk, dim + 1, term)(i))
+
+    totals = op.part("totals", (*x.shape[:dim], count, *x.shape[dim + 1 :]), wide, total)
+    running = op.part("running", totals.shape, wide, _along(kind, count, dim, totals.at))
+    whole = op.part("chunks", (*x.shape[:dim], count, chunk, *x.shape[dim + 1 :]), op.dtype, scanned)
+    if count * chunk == length and op.fakes[0].is_contiguous():
+        return op.as_reshape(whole)
+    return op.result(lambda i: whole.at(replaced(i, dim, i[dim] // chunk, i[dim] % chunk)))
 
 
 def _running_extreme(kind: str, op: Operation, x: Value, dim: int) -> tuple[Value, Value]:
