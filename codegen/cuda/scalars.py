@@ -19,7 +19,7 @@ from nautilus.errors import Unsupported
 from nautilus.ir.affine import linear
 from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, Map, Tensor, is_map
-from nautilus.ir.ops import OPERATORS
+from nautilus.ir.ops import OPERATORS, STANDARD_FUNCTIONS
 from nautilus.ir.printer import short_type
 from nautilus.ir.tile import BLOCK, Assign, Enter, First, Inside, Loop, Var, statements
 
@@ -32,8 +32,8 @@ _STORED_AS = {
 _REAL_FUNCTIONS = {
     "max": "maximum", "min": "minimum", "div": "divide", "exp2": "power_of_two", "sigmoid": "sigmoid", "abs": "fabsf",
     "round": "rintf", "expm1": "exp_minus_one",
-    **{op: f"{op}f" for op in ["fma", "pow", "exp", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "erf"]},
-    **{op: f"{op}f" for op in ["sin", "cos", "floor", "ceil", "trunc"]},
+    **{op: f"{op}f" for op in ["fma", "exp", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "floor", "ceil", "trunc"]},
+    **{op: f"{op}f" for op in STANDARD_FUNCTIONS},
 }  # fmt: skip
 _LOGIC = {"and": "&", "or": "|", "xor": "!=", "eq": "==", "ne": "!="}
 _EXACT_IN_FLOAT = 2**23

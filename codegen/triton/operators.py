@@ -11,15 +11,15 @@ import torch
 
 from nautilus.codegen.ranges import Range
 from nautilus.codegen.triton.code import Code, call, constant, infix, plain_numbers, prefix, select, type_name
-from nautilus.ir.ops import OPERATORS, arithmetic_type
+from nautilus.ir.ops import OPERATORS, STANDARD_FUNCTIONS, arithmetic_type
 
 _FUNCTIONS = {
     "abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil", "trunc": "libdevice.trunc", "round": "libdevice.rint",
-    "sqrt": "tl.sqrt", "rsqrt": "tl.rsqrt", "pow": "libdevice.pow", "fmod": "libdevice.fmod",
+    "sqrt": "tl.sqrt", "rsqrt": "tl.rsqrt", "fmod": "libdevice.fmod",
     "exp": "libdevice.exp",  # tl.exp scales its argument first, which loses up to 60 ulp
-    "exp2": "tl.exp2", "expm1": "libdevice.expm1", "log": "tl.log", "log2": "tl.log2", "log1p": "libdevice.log1p",
-    "tanh": "libdevice.tanh", "erf": "libdevice.erf", "sin": "tl.sin", "cos": "tl.cos",
-    "floordiv": "_floor_divide_floats",
+    "exp2": "tl.exp2", "expm1": "libdevice.expm1", "log": "tl.log", "log2": "tl.log2",
+    "sin": "tl.sin", "cos": "tl.cos", "floordiv": "_floor_divide_floats",
+    **{op: f"libdevice.{op}" for op in STANDARD_FUNCTIONS},
 }  # fmt: skip
 _FLOAT32_FUNCTIONS = {"exp2": "_exp2", "sigmoid": "_sigmoid", "tanh": "_tanh"}
 _COMBINERS = {"max": "_maximum", "min": "_minimum", "sum": "_sum", "prod": "_product"}

@@ -85,8 +85,17 @@ OPERATORS: dict[str, Operator] = {
     "tanh": _real(torch.tanh),
     "sigmoid": _real(torch.sigmoid),
     "erf": _real(torch.erf),
+    "erfc": _real(torch.erfc),
+    "erfinv": _real(torch.erfinv),
     "sin": _real(torch.sin),
     "cos": _real(torch.cos),
+    "asin": _real(torch.asin),
+    "acos": _real(torch.acos),
+    "atan": _real(torch.atan),
+    "atan2": Operator(2, torch.atan2, floats_only=True, special=True),
+    "asinh": _real(torch.asinh),
+    "acosh": _real(torch.acosh),
+    "hypot": Operator(2, torch.hypot, floats_only=True, special=True),
     "floor": _real(torch.floor, special=False),
     "ceil": _real(torch.ceil, special=False),
     "trunc": _real(torch.trunc, special=False),
@@ -110,6 +119,10 @@ OPERATORS: dict[str, Operator] = {
     "checked": Operator(2, _checked, z3=lambda index, size: index),
 }
 BITWISE = frozenset({"and", "or", "xor", "not"})
+# Torch, libdevice and C's library of mathematics each have a function of this name and meaning.
+STANDARD_FUNCTIONS = (
+    "pow", "log1p", "tanh", "erf", "erfc", "erfinv", "asin", "acos", "atan", "atan2", "asinh", "acosh", "hypot",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,13 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction
 
+from nautilus.ir.ops import STANDARD_FUNCTIONS
 from nautilus.source import TRITON_LOCK
 
 # The interpreter holds these as unsigned integers.
 _PACKED = {"bf16": torch.bfloat16, "fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 _LIBDEVICE = {"rint": torch.round} | {
-    name: getattr(torch, name) for name in ("exp", "expm1", "log1p", "tanh", "erf", "pow", "fmod", "trunc")
+    name: getattr(torch, name) for name in ("exp", "expm1", "fmod", "trunc", *STANDARD_FUNCTIONS)
 }
 _ASSEMBLY: dict[str, Callable[[Any], Any]] = {
     "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(_flushed(x))),

@@ -153,6 +153,11 @@ inline u32 pack_bf16(float low, float high) { return to_bf16_(low) | to_bf16_(hi
 inline float power_of_two(float x) { return exp2f(x); }
 inline float reciprocal(float x) { return 1 / x; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float erfinvf(float y) {  // by Newton's method, which nears it from one side
+  double x = 0;
+  for (int step = 0; step < 30; ++step) x -= (erf(x) - y) * exp(x * x) / M_2_SQRTPI;
+  return x;
+}
 inline float coarse_tanh(float x) { return tanhf(x); }
 inline float divide(float x, float y) { return x / y; }
 inline float maximum(float x, float y) { return x != x || x > y ? x : y; }

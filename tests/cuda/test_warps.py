@@ -32,6 +32,11 @@ def gaussian_sum(x, y, weight):
     return ((-(x[:, None] - y).square().sum(-1)).exp() * weight).sum(-1)
 
 
+def inverse_functions(x):
+    angle = x.asin() + x.acos() / 2 + x.atan() + x.atan2(x - 0.5) + x.asinh() + (x + 1).acosh()
+    return (angle + x.erfc() + x.erfinv() + x.hypot(angle)).softmax(-1)
+
+
 def _bytes(d):
     return (
         d.normal(3, 320).half(),
@@ -66,6 +71,7 @@ CASES = {
     "table": (suite.nf4_linear, SMALL_INPUTS["nf4_linear"], ("i0:tiled", "j0:loop"), {"i0": 8, "j0": 64}),
     "held_row": (suite.softmax, lambda d: (d.normal(3, 1400),), ("i1:whole", "team"), {"warps": 3, "cluster": 2}),
     "swept_row": (suite.softmax, lambda d: (d.normal(2, 1001),), ("i1:sweep", "team"), TEAM | {"i1": 64, "j0": 64}),
+    "inverse_functions": (inverse_functions, lambda d: (d.uniform(3, 200) * 0.9,), ("i1:whole", "team"), TEAM),
     "ties": (fraction_of_ties, lambda d: (d.integers(9, 5, 600).float(),), ("k0:whole", "team"), TEAM),
     "pairs": (suite.sinkhorn_points, SMALL_INPUTS["sinkhorn_points"], ("i0:tiled", "j0:loop"), {"i0": 64, "j0": 8}),
     "paced_pairs": (

@@ -11,7 +11,7 @@ FLOATS = [
     "addmm", "baddbmm", "argmax", "var_mean", "logsumexp", "linalg.vector_norm", "native_layer_norm",
     "diagonal_scatter", "constant_pad_nd", "roll", "index_copy", "scatter", "pow", "clamp",
     "nn.functional.cross_entropy", "nn.functional.max_pool2d", "nn.functional.avg_pool2d",
-    "nn.functional.group_norm", "nn.functional.gelu",
+    "nn.functional.group_norm", "nn.functional.gelu", "atan2", "acos",
 ]  # fmt: skip
 CASES = [
     *((name, torch.float32) for name in FLOATS),

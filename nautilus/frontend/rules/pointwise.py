@@ -156,26 +156,14 @@ def _logical(name: str) -> Rule:
     return lambda op, *args: op.result(lambda i: apply(name, *(element(arg, i, torch.bool) for arg in args)))
 
 
-_UNARY = [
-    "neg",
-    "exp",
-    "exp2",
-    "expm1",
-    "log",
-    "log2",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "tanh",
-    "sigmoid",
-    "erf",
-    "sin",
-    "cos",
-]
+_UNARY = (
+    "neg", "exp", "exp2", "expm1", "log", "log2", "log1p", "sqrt", "rsqrt", "tanh", "sigmoid", "erf", "erfc", "erfinv",
+    "sin", "cos", "asin", "acos", "atan", "asinh", "acosh",
+)  # fmt: skip
 _BINARY = {
     aten.mul: "mul", aten.floor_divide: "floordiv", aten.bitwise_and: "and", aten.bitwise_or: "or",
     aten.bitwise_xor: "xor", aten.bitwise_left_shift: "shl", aten.bitwise_right_shift: "shr", aten.__lshift__: "shl",
-    aten.__rshift__: "shr",
+    aten.__rshift__: "shr", aten.atan2: "atan2", aten.hypot: "hypot",
 }  # fmt: skip
 _EXACT_BINARY = {aten.maximum: "max", aten.minimum: "min", aten.remainder: "mod", aten.fmod: "fmod"}
 
