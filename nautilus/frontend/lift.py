@@ -24,6 +24,7 @@ from nautilus.frontend.nodes import (
     device_of,
     dotted_name,
     fake_of,
+    is_effect_token,
     origin_of,
     plain,
     reason_to_call,
@@ -103,7 +104,7 @@ class _Lifter:
         for node, name in nodes.items():
             fake = fake_of(node)
             changed = any(user.target == aten.copy_.default and user.args[0] is node for user in node.users)
-            if changed and fake.device != self.builder.device:
+            if is_effect_token(node) or (changed and fake.device != self.builder.device):
                 fake = None
             formal = symbols[node] or self._formal(fake, name, on_host=node.name in floats)
             self.inputs.append(formal)

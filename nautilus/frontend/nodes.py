@@ -42,6 +42,11 @@ def fake_of(node: fx.Node) -> Any:
     return fake
 
 
+def is_effect_token(node: fx.Node) -> bool:
+    """An input that only orders calls with side effects. It is traced as a tensor, and passed as None."""
+    return type(node.meta.get("desc")).__name__.endswith("TokenAOTInput")
+
+
 def device_of(graph: fx.Graph) -> torch.device:
     """Where the kernels run: the first device other than the CPU, if there is one."""
     tensors = (leaf for node in graph.nodes for leaf in tree_leaves(fake_of(node)) if isinstance(leaf, torch.Tensor))

@@ -13,7 +13,7 @@ from nautilus.ir.algebra import Call, Definition, View, check
 from nautilus.ir.build import Rewriter, cast
 from nautilus.ir.evaluate import evaluate
 from nautilus.ir.expr import Load, Reduce, is_map, walk
-from tests.frontend.lifting import Evaluated, assert_lifts
+from tests.frontend.lifting import Evaluated, assert_lifts, observed
 from tests.workloads import SMALL_INPUTS, small
 
 INF = math.inf
@@ -273,6 +273,15 @@ def test_what_cannot_be_lifted_is_a_call_with_a_reason():
     calls = assert_lifts(function, torch.randn(3, 8), fallbacks=["aten.kthvalue", "aten._fft_r2c", "aten.abs"]).calls
     assert "(x * 2).view(3, 4, 2).kthvalue(2)" in calls[0].origin.line
     assert [call.reason for call in calls if call.origin.operator == "aten.convolution"] == [None]
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_call_that_checks_its_result_passes_through(grad):
+    def function(x):
+        return torch.linalg.inv(x + 4 * torch.eye(3)) * 2
+
+    x = torch.rand(3, 3, requires_grad=grad)
+    torch.testing.assert_close(observed(Evaluated(function), [x]), observed(function, [x]))
 
 
 def test_constants_custom_operators_and_control_flow_pass_through():
