@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.utils._pytree import tree_map
 
+from nautilus.frontend.interpolation import interpolate
 from nautilus.ir.ops import arithmetic_type
 
 
@@ -72,17 +74,61 @@ def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None,
     return normalised if weight is None else normalised * weight
 
 
+def lstm_cell(
+    input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    admit, forget, fresh, emit = map(torch.add, _gates(4, input, w_ih, b_ih), _gates(4, hx[0], w_hh, b_hh))
+    cell = forget.sigmoid() * _widened(hx[1]) + admit.sigmoid() * fresh.tanh()
+    return emit.sigmoid() * cell.tanh(), cell
+
+
+def gru_cell(
+    input: Tensor, hx: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+) -> Tensor:
+    new, old = _gates(3, input, w_ih, b_ih), _gates(3, hx, w_hh, b_hh)
+    reset, update = ((new[gate] + old[gate]).sigmoid() for gate in (0, 1))
+    fresh = (new[2] + reset * old[2]).tanh()
+    return fresh + update * (_widened(hx) - fresh)
+
+
+def _gates(count: int, x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, ...]:
+    gates = _widened(x) @ _widened(weight).T
+    return (gates if bias is None else gates + _widened(bias)).chunk(count, -1)
+
+
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    halfway = torch.einsum("...j,oij->...oi", _widened(input2), _widened(weight))
+    result = (halfway * _widened(input1)[..., None, :]).sum(-1)
+    return result if bias is None else result + _widened(bias)
+
+
+def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    return _widened(v) * (_widened(g) / torch.norm_except_dim(_widened(v), 2, dim))
+
+
+def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """In place, PyTorch would draw a whole mask from its generator."""
+    dropped = torch.nn.functional.dropout(input, p, training)
+    return input.copy_(dropped) if inplace and dropped is not input else dropped
+
+
 def _widened(x: Tensor) -> Tensor:
     return x.to(arithmetic_type(x.dtype))
 
 
-_WRITTEN_OUT: dict[Any, Callable[..., Tensor]] = {
+_WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.scaled_dot_product_attention: attention,
     torch.ops.aten.scaled_dot_product_attention: attention,
     torch.ops.aten.scaled_dot_product_attention.default: attention,
     torch.nn.functional.rms_norm: rms_norm,
     torch.rms_norm: rms_norm,
+    torch.lstm_cell: lstm_cell,
+    torch.gru_cell: gru_cell,
+    torch.bilinear: bilinear,
+    torch._weight_norm: weight_norm,
 }
+# These call the operator themselves, so types and layouts are eager's already.
+_STAND_INS: dict[Any, Any] = {torch.nn.functional.interpolate: interpolate, torch.nn.functional.dropout: dropout}
 
 
 def prepare(module: fx.GraphModule) -> None:
@@ -97,13 +143,15 @@ def prepare(module: fx.GraphModule) -> None:
 def _prepared(node: fx.Node) -> Note:
     if node.target is torch.nn.functional.multi_head_attention_forward:
         return _with_our_attention(node)
+    node.target = _STAND_INS.get(node.target, node.target)
     formula = _WRITTEN_OUT.get(node.target) if node.op == "call_function" else None
-    eager = node.meta.get("example_value")
-    if formula is None or not isinstance(eager, Tensor) or not eager.is_floating_point() or eager.is_nested:
+    eager: Any = node.meta.get("example_value")
+    first = eager[0] if formula and isinstance(eager, tuple) else eager
+    if formula is None or not isinstance(first, Tensor) or not first.is_floating_point() or first.is_nested:
         return Note(node.name)
     name = getattr(node.target, "__name__", formula.__name__)
     node.target = _as_eager_gives_it(formula, eager)
-    return Note(node.name, name, eager.dtype)
+    return Note(node.name, name, first.dtype)
 
 
 def _with_our_attention(node: fx.Node) -> Note:
@@ -120,15 +168,19 @@ def _with_our_attention(node: fx.Node) -> Note:
     return Note(node.name, outer.__name__, node.meta["example_value"][0].dtype)
 
 
-def _as_eager_gives_it(formula: Callable[..., Tensor], eager: Tensor) -> Callable[..., Tensor]:
-    """Dynamo has traced the code that follows with eager's type and layout, autocast included."""
-    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in eager.stride()]
-    order = sorted(range(eager.ndim), key=lambda dim: -strides[dim])
-    dtype = eager.dtype
+def _as_eager_gives_it(formula: Callable[..., Any], eager: Any) -> Callable[..., Any]:
+    """Dynamo has traced the code that follows with eager's types and layouts, autocast included."""
+    finishes = tree_map(_conversion_to, eager)
 
-    def written_out(*args: Any, **kwargs: Any) -> Tensor:
+    def written_out(*args: Any, **kwargs: Any) -> Any:
         with torch._C._DisableAutocast():
-            result = formula(*args, **kwargs).to(dtype)
-        return result.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
+            return tree_map(lambda finish, result: finish(result), finishes, formula(*args, **kwargs))
 
     return written_out
+
+
+def _conversion_to(eager: Tensor) -> Callable[[Tensor], Tensor]:
+    strides = [stride if isinstance(stride, int) else stride.node.hint or 0 for stride in eager.stride()]
+    order = sorted(range(eager.ndim), key=lambda dim: -strides[dim])
+    dtype, back = eager.dtype, [order.index(dim) for dim in range(eager.ndim)]
+    return lambda result: result.to(dtype).permute(order).contiguous().permute(back)

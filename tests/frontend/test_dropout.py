@@ -46,6 +46,18 @@ def test_the_gradient_sees_the_mask_of_its_own_call(checkpointed):
     torch.testing.assert_close([torch.autograd.grad(y.sum(), x)[0] for y in results], results)
 
 
+def test_dropout_in_place_is_lifted():
+    def function(x):
+        F.dropout(y := x * 3, 0.5, inplace=True)
+        return y
+
+    compiled, x = Evaluated(function), torch.randn(30, 30, requires_grad=True)
+    y = compiled(x)
+    torch.testing.assert_close((y / x).round(decimals=3).unique(), torch.tensor([0.0, 6.0]))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], y / x)
+    assert not compiled.fallbacks
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["triton", "cuda"])
 def test_masks_on_a_gpu(backend):
