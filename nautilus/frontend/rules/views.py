@@ -130,6 +130,24 @@ def _pad(op: Operation, x: Value, widths: Sequence[Size], fill: Any) -> Value:
     return op.result(body)
 
 
+def _reflection_backward(op: Operation, grad: Value, x: Value, widths: Sequence[Size]) -> Value:
+    """Along each padded dimension, an element is shown in its place and in up to two mirrors."""
+
+    def gathered(i: Index, done: int = 0) -> Expr:
+        if 2 * done == len(widths):
+            return grad.at(i)
+        dim = x.rank - 1 - done
+        at, last = i[dim], x.shape[dim] - 1
+        terms = []
+        for image, shown in ((at, TRUE), (-at, at > 0), (-at + 2 * last, at < last)):
+            place = image + widths[2 * done]
+            inside = shown & (place >= 0) & (place < grad.shape[dim])
+            terms.append(where(inside, gathered(replaced(i, dim, place), done + 1), 0))
+        return terms[0] + terms[1] + terms[2]
+
+    return op.result(gathered)
+
+
 def _slice_backward(op: Operation, grad: Value, _: Any, dim: int, start: Size, end: Size, step: Size) -> Value:
     dim = grad.dim(dim)
 
@@ -195,6 +213,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.cat: _cat,
     aten.stack: _stack,
     aten.constant_pad_nd: _pad,
+    **{getattr(aten, f"reflection_pad{rank}d_backward").default: _reflection_backward for rank in (1, 2, 3)},
     aten.slice_backward: _slice_backward,
     aten.select_backward: _select_backward,
     aten.flip: _flip,
