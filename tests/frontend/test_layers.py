@@ -96,3 +96,10 @@ def test_distances_summed_products_and_buckets():
         return apart, torch.addbmm(y[0, :, 0], x, y.mT, alpha=2, beta=0.5), buckets, x.take(buckets[0] - 2)
 
     assert_lifts(function, torch.randn(2, 3, 4), torch.randn(2, 5, 4), torch.tensor([-1.0, 0.0, 0.5]))
+
+
+def test_a_dilated_maximum_saves_narrow_positions_and_its_gradient_tries_each_tap_once():
+    lifted = assert_lifts(lambda x: F.max_pool2d(x, 3, (2, 1), 1, 3), drawn(2, 3, 9, 8))
+    forward, backward = lifted.programs
+    assert [saved.dtype for saved in forward.outputs[1:]] == [torch.int16]
+    assert [node.axis.size for node in walk(backward.steps[-1].body) if isinstance(node, Reduce)] == [9]

@@ -16,7 +16,7 @@ from nautilus.frontend.values import Body, Index, Shape, Value
 from nautilus.ir.build import TRUE, apply, cast, const, flatten, fresh_axis, joined, reduce, unflatten, where
 from nautilus.ir.expr import Expr
 from nautilus.ir.ops import identity
-from nautilus.ir.sizes import Size, ceil_div, exact_quotient, normal, product
+from nautilus.ir.sizes import Size, at_most, ceil_div, exact_quotient, normal, product
 
 aten = torch.ops.aten
 
@@ -89,13 +89,20 @@ class Sliding(Window):
 
     def summed_back(self, i: Index, term: Body) -> Expr:
         reach = [(k - 1) * gap + 1 for k, gap in zip(self.taps, self.dilation, strict=True)]
-        counts = [ceil_div(span, stride) for span, stride in zip(reach, self.stride, strict=True)]
+        # Each dimension goes through the windows within reach or, if dilation makes those more, through the taps.
+        windows = [ceil_div(span, stride) for span, stride in zip(reach, self.stride, strict=True)]
+        counts = list(map(min, windows, self.taps))
         which, at = fresh_axis(product(counts)), list(i[: -self.rank])
         covered: Expr = TRUE
         for dim, back in enumerate(unflatten(which, counts)):
-            position = i[dim - self.rank] + self.padding[dim]
-            at.append(position // self.stride[dim] - back)
-            covered &= position - at[-1] * self.stride[dim] < reach[dim]
+            position, stride = i[dim - self.rank] + self.padding[dim], self.stride[dim]
+            if counts[dim] == windows[dim]:
+                at.append(position // stride - back)
+                covered &= position - at[-1] * stride < reach[dim]
+            else:
+                start = position - back * self.dilation[dim]
+                at.append(start // stride)
+                covered &= apply("eq", start % stride, 0)
         return reduce("sum", which, where(covered & _inside(at, self.outputs), term(tuple(at)), 0))
 
     def divisor(self, i: Index) -> Expr:
@@ -177,7 +184,11 @@ def _max_pool(op: Operation, window: Window, x: Value) -> tuple[Value, Value]:
     def position(i: Index) -> Expr:
         return flatten(window.winner(i, window.reduced("argmax", x.at, i, lowest)), window.extent)
 
-    return op.result(lambda i: window.reduced("max", x.at, i, lowest)), op.result(position, 1, "index")
+    best = op.result(lambda i: window.reduced("max", x.at, i, lowest))
+    # A backward pass can save the positions in a type that is narrower than eager's.
+    fitting = (t for t in (torch.int16, torch.int32) if at_most(product(window.extent), torch.iinfo(t).max))
+    narrow = op.part("position", op.shape, next(fitting, torch.int64), position)
+    return best, op.result(narrow.at, 1, "index")
 
 
 def _max_pool_backward(op: Operation, window: Window, grad: Value, *args: Any) -> Value:
