@@ -13,6 +13,7 @@ from nautilus.ir.printer import show_program
 from nautilus.ir.sizes import Bucket, product
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_elementwise, is_misplaced, ordered_axes
+from nautilus.schedules.picks import with_picks
 from nautilus.schedules.pieces import in_pieces
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.routing import routed
@@ -34,7 +35,7 @@ def partition(program: Program) -> list[Program | View | Call]:
     for position, step in enumerate(flow.steps):
         if isinstance(step, Update):
             index = tuple(map(inline, step.index))
-            inlined = replace(step, index=index, body=inline(step.body), mask=inline(step.mask))
+            inlined = replace(step, index=index, body=with_picks(inline(step.body)), mask=inline(step.mask))
             for member in _safe_update(inlined, position):
                 _place(member, parts, aliased, program.bucket, flow.handed_over)
         elif not isinstance(step, Definition):
@@ -47,7 +48,7 @@ def partition(program: Program) -> list[Program | View | Call]:
             parts.append(View(step.tensor, epilogue.tensor))
             aliased.update((step.tensor, epilogue.tensor))
         else:
-            for member in in_pieces(replace(step, body=inline(step.body))):
+            for member in in_pieces(replace(step, body=with_picks(inline(step.body)))):
                 _place(member, parts, aliased, program.bucket, flow.handed_over)
     return [region_of(part, program) if isinstance(part, list) else part for part in parts]
 

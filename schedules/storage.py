@@ -6,11 +6,12 @@ import torch
 
 from nautilus.ir.algebra import Call, Definition, Program, Step, Update, View
 from nautilus.ir.build import cast, widen
-from nautilus.ir.expr import Expr, Load, Reduce, Series, Tensor, is_map, walk
+from nautilus.ir.expr import Expr, Load, Reduce, Series, Tensor, is_map, reduces, walk
 from nautilus.schedules.chains import cut_between_products
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced
+from nautilus.schedules.picks import needs_stored_sums
 from nautilus.schedules.products import stored_value
 from nautilus.schedules.rounds import cut_rounds
 from nautilus.schedules.sharing import cut_repeated_products, cut_shared_maps, cut_shared_products
@@ -82,6 +83,12 @@ def _bound_regions(flow: Dataflow) -> None:
                 largest = max(operands, key=lambda t: sum(1 for _ in walk(inline.bodies[t].body)))
                 flow.stored.add(largest)
                 del inline.bodies[largest]
+            while needs_stored_sums(body) and (
+                summing := [t for t in flow.reads[place] if t in inline.bodies and reduces(inline.bodies[t].body)]
+            ):
+                flow.stored.add(largest := max(summing, key=lambda t: flow.size(t.numel)))
+                del inline.bodies[largest]
+                body = inline(step.body)
             if isinstance(step, Definition) and step.tensor not in flow.stored:
                 inline.bodies[step.tensor] = Definition(step.tensor, body)
                 direct = {roots.get(t, t) for t in flow.reads[place]}

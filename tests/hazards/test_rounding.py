@@ -161,6 +161,24 @@ def test_a_huge_sum_does_not_pass_its_own_maximum(check, draw):
     check(lambda x, y, v: (x @ y.T * 1e7).softmax(-1) @ v, x[:1], y[:72], v)
 
 
+PICKED = {
+    "column": lambda s, label: s.softmax(-1)[:, 3] * 2,
+    "label": lambda s, label: s.log_softmax(-1).gather(1, label[:, None]).exp(),
+    "loss": lambda s, label: F.cross_entropy(s, label, reduction="none") + 1,
+    "diagonal": lambda s, label: s.logsumexp(-1) - s.diagonal() + 1,
+    "several": lambda s, label: s.softmax(-1).gather(
+        1, label[:, None].expand(-1, 2) + torch.arange(2, device=s.device)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PICKED)
+def test_a_huge_sum_that_is_picked_out_is_still_its_own_maximum(check, draw, name):
+    y = draw.normal(70, 300, scale=1000)
+    label = torch.arange(20, device=y.device)
+    check(lambda x, y, label: PICKED[name](x @ y.T, label), y[:20].clone(), y, label)
+
+
 def test_a_quotient_that_decides_is_rounded_as_in_eager(machine, draw):
     """A GPU's quick division is off in the last place, which moves a tie or a whole quotient."""
 
