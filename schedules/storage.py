@@ -15,12 +15,13 @@ from nautilus.schedules.picks import needs_stored_sums
 from nautilus.schedules.products import stored_value
 from nautilus.schedules.rounds import cut_rounds
 from nautilus.schedules.sharing import cut_repeated_products, cut_shared_maps, cut_shared_products
+from nautilus.schedules.updates import readers_first
 
 MOST_NODES, MOST_REDUCTIONS, MOST_DEPTH = 300, 12, 80
 
 
 def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
-    flow = Dataflow(program, live_steps(program))
+    flow = Dataflow(program, readers_first(live_steps(program)))
     flow.stored |= stored
     products = cut_between_products, cut_shared_products, cut_repeated_products
     for cut in (*products, cut_shared_maps, cut_rounds, _bound_regions):

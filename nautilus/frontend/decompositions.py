@@ -9,6 +9,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from nautilus.frontend.lists import list_decompositions
 from nautilus.frontend.rules import rule_for
 
 aten = torch.ops.aten
@@ -37,6 +38,7 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         aten._cdist_forward.default: _distances,
         aten.addbmm.default: _for_real_numbers(_summed_products),
         aten.bucketize.Tensor: _bucket,
+        **list_decompositions(),
     }
     return ours | {
         operator: _for_real_numbers(decomposition)

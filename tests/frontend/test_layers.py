@@ -103,3 +103,20 @@ def test_a_dilated_maximum_saves_narrow_positions_and_its_gradient_tries_each_ta
     forward, backward = lifted.programs
     assert [saved.dtype for saved in forward.outputs[1:]] == [torch.int16]
     assert [node.axis.size for node in walk(backward.steps[-1].body) if isinstance(node, Reduce)] == [9]
+
+
+@pytest.mark.parametrize("optimiser", [torch.optim.AdamW, torch.optim.RMSprop])
+def test_an_optimiser_steps_with_no_fallback(optimiser):
+    def trained(compiler):
+        parameters = [drawn(3, 5), drawn(7)]
+        stepper = optimiser(parameters, lr=0.1, foreach=True)
+        step = compiler(stepper.step)
+        for _ in range(2):
+            for parameter in parameters:
+                parameter.grad = parameter.detach().cos()
+            step()
+        return parameters, step
+
+    (expected, _), (got, lifted) = trained(lambda step: step), trained(lambda step: Evaluated(step, strict=False))
+    torch.testing.assert_close(got, expected)
+    assert lifted.programs and lifted.fallbacks == []

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._inductor import inductor_prims
 
 from nautilus.errors import Unsupported
 from nautilus.frontend.builder import Operation
@@ -182,6 +183,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.add: mapped(lambda a, b, alpha: a + scaled(b, alpha), 2),
     aten.sub: mapped(lambda a, b, alpha: a - scaled(b, alpha), 2),
     aten.rsub: mapped(lambda a, b, alpha: b - scaled(a, alpha), 2),
+    inductor_prims.fma: mapped(lambda a, b, c: a * b + c, 3),  # Dynamo's spelling of `addcmul_`
     aten.div: mapped(_divided, 2),
     aten.true_divide: mapped(_divided, 2),
     prims.div: mapped(lambda a, b: _divided(a, b, None if a.dtype.is_floating_point else "trunc"), 2),
