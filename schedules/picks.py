@@ -8,24 +8,18 @@ import math
 from collections.abc import Iterator
 
 from nautilus.ir.build import apply, reduce, replace, substitute, where
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, is_map, outside_reductions, walk
+from nautilus.ir.expr import Axis, Expr, Load, Reduce, outside_reductions, walk
 from nautilus.schedules.products import is_contraction
 
 
 def _read_elsewhere(body: Expr) -> Iterator[tuple[Reduce, Reduce, Reduce, Expr]]:
-    """Each such sum, with the extreme, the sum inside that, and the index at which the two are the same.
-
-    Eager rounds a 16-bit product by far more than that, so it matters only in an exponent, which could overflow.
-    """
-    nodes = list(walk(body))
-    sums = [node for node in nodes if isinstance(node, Reduce) and node.op == "sum" and node.dtype.is_floating_point]
-    exponents = set(walk(*(node for node in nodes if is_map(node, "exp", "exp2"))))
-    for extreme in (node for node in nodes if isinstance(node, Reduce) and node.op in ("max", "min")):
-        along = extreme.axis
-        for inner in (node for node in outside_reductions(extreme.body) if node in sums and along in node.free):
-            assert isinstance(inner, Reduce)
-            delicate = (total for total in sums if total in exponents or not _is_narrow_product(inner))
-            for total in (total for total in delicate if total.axis.size == inner.axis.size):
+    """Each such sum, with the extreme, the sum inside that, and the index at which the two are the same."""
+    reductions = [node for node in walk(body) if isinstance(node, Reduce)]
+    sums = [node for node in reductions if node.op == "sum" and node.dtype.is_floating_point]
+    for extreme in (node for node in reductions if node.op in ("max", "min")):
+        along, inside = extreme.axis, set(outside_reductions(extreme.body))
+        for inner in (node for node in sums if node in inside and along in node.free):
+            for total in (total for total in sums if total.axis.size == inner.axis.size):
                 for at in _indices(total, inner, along):
                     usual = isinstance(at, Axis) and at.size == along.size and at not in extreme.free
                     if not usual and substitute(inner, {along: at}) is total:
@@ -44,11 +38,16 @@ def _indices(total: Expr, inner: Expr, along: Axis) -> list[Expr]:
 
 
 def with_picks(body: Expr) -> Expr:
-    picks: dict[Expr, Expr] = {
-        total: reduce("max", extreme.axis, where(apply("eq", extreme.axis, at), inner, -math.inf))
-        for total, extreme, inner, at in _read_elsewhere(body)
-        if at.free <= extreme.free
-    }
+    """Eager rounds a 16-bit product by far more, and its loop has no register to spare: that is only kept in range."""
+    picks: dict[Expr, Expr] = {}
+    for total, extreme, inner, at in _read_elsewhere(body):
+        if not at.free <= extreme.free:
+            continue
+        if not _is_narrow_product(inner):
+            picks[total] = reduce("max", extreme.axis, where(apply("eq", extreme.axis, at), inner, -math.inf))
+        elif extreme.op == "max" and extreme.dtype.is_floating_point:
+            gap = substitute(extreme.body, {extreme.axis: at}) - extreme
+            picks[gap] = apply("min", gap, 0)
     return replace(body, picks) if picks else body
 
 

@@ -179,6 +179,12 @@ def test_a_huge_sum_that_is_picked_out_is_still_its_own_maximum(check, draw, nam
     check(lambda x, y, label: PICKED[name](x @ y.T, label), y[:20].clone(), y, label)
 
 
+def test_a_label_of_a_16_bit_product_has_no_probability_above_one(machine, draw):
+    y = draw.normal(70, 300, scale=1000).bfloat16()
+    likelihood = machine.compile(lambda x, y, label: PICKED["label"]((x @ y.T).float(), label))
+    assert likelihood(y[:20].clone(), y, torch.arange(20, device=y.device)).max() <= 1
+
+
 def test_a_quotient_that_decides_is_rounded_as_in_eager(machine, draw):
     """A GPU's quick division is off in the last place, which moves a tie or a whole quotient."""
 
