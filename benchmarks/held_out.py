@@ -1,4 +1,4 @@
-"""Functions from the literature that the compiler was not worked on with: `--suite benchmarks.held_out`."""
+"""More functions from the literature, nearly all new to the compiler: `--suite benchmarks.held_out`."""
 
 import math
 from collections.abc import Callable
