@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from nautilus.ir.build import apply, reduce, replace, substitute, where
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, outside_reductions, walk
-from nautilus.schedules.products import is_contraction
+from nautilus.schedules.products import is_narrow_product
 
 
 def _read_elsewhere(body: Expr) -> Iterator[tuple[Reduce, Reduce, Reduce, Expr]]:
@@ -26,10 +26,6 @@ def _read_elsewhere(body: Expr) -> Iterator[tuple[Reduce, Reduce, Reduce, Expr]]
                         yield total, extreme, inner, at
 
 
-def _is_narrow_product(total: Reduce) -> bool:
-    return total.operands is not None and is_contraction(total)
-
-
 def _indices(total: Expr, inner: Expr, along: Axis) -> list[Expr]:
     """What the loads of `total` have in the places where those of `inner` have `along`."""
     places = {(n.tensor, dim) for n in walk(inner) if isinstance(n, Load) for dim, i in enumerate(n.args) if i is along}
@@ -43,7 +39,7 @@ def with_picks(body: Expr) -> Expr:
     for total, extreme, inner, at in _read_elsewhere(body):
         if not at.free <= extreme.free:
             continue
-        if not _is_narrow_product(inner):
+        if not is_narrow_product(inner):
             picks[total] = reduce("max", extreme.axis, where(apply("eq", extreme.axis, at), inner, -math.inf))
         elif extreme.op == "max" and extreme.dtype.is_floating_point:
             gap = substitute(extreme.body, {extreme.axis: at}) - extreme
@@ -54,4 +50,4 @@ def with_picks(body: Expr) -> Expr:
 def needs_stored_sums(body: Expr) -> bool:
     """A tile of a 16-bit product is the same wherever it is made."""
     found = ((inner, at.free - extreme.free) for _, extreme, inner, at in _read_elsewhere(body))
-    return any(beyond & body.free and not _is_narrow_product(inner) for inner, beyond in found)
+    return any(beyond & body.free and not is_narrow_product(inner) for inner, beyond in found)

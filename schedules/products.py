@@ -20,6 +20,11 @@ def is_contraction(node: Expr) -> bool:
     return isinstance(node, Reduce) and node.op == "sum" and len(set(sides(node.body, node.axis))) > 1
 
 
+def is_narrow_product(node: Reduce) -> bool:
+    """Whether it is a contraction whose operands eager holds in 16 bits."""
+    return node.operands is not None and is_contraction(node)
+
+
 def is_weighted_mean(node: Expr) -> bool:
     """Whether a product is divided by the sum of its computed operand."""
     if not is_map(node, "div") or not is_contraction(node.args[0]) or not isinstance(total := node.args[1], Reduce):

@@ -19,7 +19,7 @@ from nautilus.schedules.products import is_contraction
 from nautilus.schedules.routing import routed
 from nautilus.schedules.sharing import SMALL, span_of
 from nautilus.schedules.storage import MOST_NODES, MOST_REDUCTIONS, planned_storage
-from nautilus.schedules.updates import reads_only_where_written
+from nautilus.schedules.updates import may_update_at_once
 
 Member = Definition | Update
 Part = list[Member] | View | Call
@@ -95,12 +95,6 @@ def _independent(group: Sequence[Member | View], step: Member) -> bool:
     return not any(other.tensor in reads or step.tensor in other.reads for other in group)
 
 
-def _may_run_at_once(group: Sequence[Member], step: Member) -> bool:
-    """A kernel reads everything before it writes anything."""
-    waits = any(other.tensor in step.reads for other in group)
-    return _independent(group, step) or (not waits and reads_only_where_written(group, step))
-
-
 def _gains_from_sharing(group: Sequence[Member], step: Member, bucket: Bucket) -> bool:
     if not _fit_together(group, step):
         return False
@@ -161,7 +155,9 @@ def can_share_kernel(group: Sequence[Member], step: Member) -> bool:
 def _fit_together(group: Sequence[Member], step: Member) -> bool:
     members = [*group, step]
     widest = max(map(span_of, members), key=len)
-    if len(members) > (MOST_OUTPUTS if widest else MOST_NUMBERS) or not _may_run_at_once(group, step):
+    if len(members) > (MOST_OUTPUTS if widest else MOST_NUMBERS):
+        return False
+    if not (_independent(group, step) or may_update_at_once(group, step)):
         return False
     for member in members:
         # An update happens at every point of the kernel's axes.

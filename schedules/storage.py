@@ -75,21 +75,9 @@ def _bound_regions(flow: Dataflow) -> None:
         if isinstance(step, View):
             roots[step.tensor] = roots.get(step.base, step.base)
         if isinstance(step, Definition | Update):
-            while _is_too_large(body := inline(step.body)) or _misplaces(step, inline):
-                operands = [t for t in flow.reads[place] if t in inline.bodies]
-                if not _is_too_large(body):
-                    operands = [t for t in operands if _has_series(inline.bodies[t].body)]
-                if not operands:
-                    break
-                largest = max(operands, key=lambda t: sum(1 for _ in walk(inline.bodies[t].body)))
-                flow.stored.add(largest)
-                del inline.bodies[largest]
-            while needs_stored_sums(body) and (
-                summing := [t for t in flow.reads[place] if t in inline.bodies and reduces(inline.bodies[t].body)]
-            ):
-                flow.stored.add(largest := max(summing, key=lambda t: flow.size(t.numel)))
-                del inline.bodies[largest]
-                body = inline(step.body)
+            while operand := _operand_to_store(step, body := inline(step.body), inline, flow):
+                flow.stored.add(operand)
+                del inline.bodies[operand]
             if isinstance(step, Definition) and step.tensor not in flow.stored:
                 inline.bodies[step.tensor] = Definition(step.tensor, body)
                 direct = {roots.get(t, t) for t in flow.reads[place]}
@@ -102,6 +90,21 @@ def _bound_regions(flow: Dataflow) -> None:
         for tensor in flow.reads[place]:
             if flow.users[tensor][-1] == place:
                 pending.pop(tensor, None)
+
+
+def _operand_to_store(step: Definition | Update, body: Expr, inline: Inliner, flow: Dataflow) -> Tensor | None:
+    """One that cannot stay written out in `body`, which is the step's."""
+    operands = {tensor: inline.bodies[tensor].body for tensor in step.reads if tensor in inline.bodies}
+
+    def nodes(tensor: Tensor) -> int:
+        return sum(1 for _ in walk(operands[tensor]))
+
+    if operands and _is_too_large(body):
+        return max(operands, key=nodes)
+    if _misplaces(step, inline) and (scanning := [t for t in operands if _has_series(operands[t])]):
+        return max(scanning, key=nodes)
+    summing = [t for t in operands if reduces(operands[t])] if needs_stored_sums(body) else []
+    return max(summing, key=lambda tensor: flow.size(tensor.numel), default=None)
 
 
 def _has_series(*roots: Expr) -> bool:

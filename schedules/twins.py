@@ -14,7 +14,7 @@ from nautilus.ir.graph import Graph, Role
 from nautilus.ir.tile import Dot
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.nest import is_unrolled
-from nautilus.schedules.products import is_contraction
+from nautilus.schedules.products import is_narrow_product
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def twins(values: Iterable[Expr]) -> list[Twin]:
                 if extreme.op in ("max", "min") or is_unrolled(extreme.axis.size)
                 for total in reductions
                 if total.op == "sum" and total.dtype.is_floating_point
-                if node in outermost or not (total.operands and is_contraction(total))
+                if node in outermost or not is_narrow_product(total)
                 for axis in (total.free & axes) - extreme.free
                 if axis.size == extreme.axis.size and total in walk(substitute(extreme.body, {extreme.axis: axis}))
             ]

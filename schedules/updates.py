@@ -12,6 +12,8 @@ from nautilus.schedules.ordered import is_elementwise
 def readers_first(steps: list[Step]) -> list[Step]:
     """Among neighbouring updates, one comes just before those whose old values it needs, which then are not stored."""
     targets = {step.tensor for step in steps if isinstance(step, Update)}
+    if len(targets) < 2:
+        return steps
     shared = {tensor for step in steps if isinstance(step, View) for tensor in (step.tensor, step.base)}
     needs: dict[Tensor, set[Tensor]] = {}
     for step in (step for step in steps if isinstance(step, Definition)):
@@ -35,8 +37,11 @@ def readers_first(steps: list[Step]) -> list[Step]:
     return found
 
 
-def reads_only_where_written(group: Sequence[Definition | Update | View], step: Definition | Update) -> bool:
-    """Whether each lane of one kernel for both would read, of the tensor that `step` updates, just its own element."""
+def may_update_at_once(group: Sequence[Definition | Update], step: Definition | Update) -> bool:
+    """Whether `step` waits for none of `group`, and each lane reads only its own element of what `step` updates.
+
+    A kernel reads everything before it writes anything.
+    """
     if not isinstance(step, Update) or step.index != step.axes:
         return False
     own = load(step.tensor, step.index)
@@ -46,4 +51,4 @@ def reads_only_where_written(group: Sequence[Definition | Update | View], step: 
         loads = (node for node in walk(other.body, other.mask) if isinstance(node, Load) and node.tensor == step.tensor)
         if not is_elementwise(other.body) or any(node is not own for node in loads):
             return False
-    return all(other.tensor != step.tensor for other in group)
+    return not any(other.tensor in step.reads for other in group)

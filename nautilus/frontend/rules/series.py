@@ -34,6 +34,17 @@ def _is_serial(x: Value, dim: int, longest: int) -> bool:
     return isinstance(length, int) and length > longest and isinstance(rows, int) and rows < ENOUGH_ROWS
 
 
+def _chunked(body: Body, dim: int, length: Size, chunk: int, padding: float) -> Body:
+    """`body` with two dimensions for `dim`: the chunk, and the place in it."""
+
+    def in_chunk(i: Index) -> Expr:
+        at = i[dim] * chunk + i[dim + 1]
+        own = body((*i[:dim], at, *i[dim + 2 :]))
+        return own if exact_quotient(length, chunk) else where(at < length, own, padding)
+
+    return in_chunk
+
+
 def _scanned(kind: str, x: Value, dim: int, *terms: Body) -> Body:
     dim = x.dim(dim)
     if x.rank and _is_serial(x, dim, LONGEST_SERIAL):
@@ -55,10 +66,7 @@ def _in_chunks(kind: str, op: Operation, x: Value, dim: int) -> Value:
     length, wide, combine = x.shape[dim], arithmetic_type(op.dtype), REDUCERS[kind].combine
     chunk = next((n for n in range(CHUNK, CHUNK // 4, -1) if length % n == 0), CHUNK)
     count, nothing = ceil_div(length, chunk), identity(combine, wide)
-
-    def term(i: Index) -> Expr:
-        at = i[dim] * chunk + i[dim + 1]
-        return where(at < length, rounded(x, (*i[:dim], at, *i[dim + 2 :]), op.dtype), nothing)
+    term = _chunked(lambda i: rounded(x, i, op.dtype), dim, length, chunk, nothing)
 
     def total(i: Index) -> Expr:
         lane = fresh_axis(chunk)
@@ -165,12 +173,7 @@ def _ranked(op: Operation, x: Value, dim: int, descending: bool) -> tuple[Value,
 def _best_of_chunks(op: Operation, x: Value, dim: int, ranks: int, key: Body, dtype: torch.dtype) -> Body:
     """The best of a row are among the best of its chunks."""
     length = x.shape[dim]
-
-    def in_chunk(i: Index) -> Expr:
-        at = i[dim] * CHUNK + i[dim + 1]
-        own = key((*i[:dim], at, *i[dim + 2 :]))
-        return own if exact_quotient(length, CHUNK) else where(at < length, own, torch.iinfo(dtype).min)
-
+    in_chunk = _chunked(key, dim, length, CHUNK, torch.iinfo(dtype).min)
     shape = (*x.shape[:dim], ceil_div(length, CHUNK), ranks, *x.shape[dim + 1 :])
     best = op.part("chunks", shape, dtype, _along("sorted", CHUNK, dim + 1, in_chunk))
     return lambda i: best.at(replaced(i, dim, i[dim] // ranks, i[dim] % ranks))
