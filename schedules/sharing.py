@@ -1,19 +1,16 @@
 """Work that would be done more than once, and when it is cheaper to store its result."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate, islice
 
 from nautilus.ir.algebra import Call, Definition, Step, Update
-from nautilus.ir.build import substitute
-from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, Tensor, in_order, outside_reductions, tensors_read, walk
+from nautilus.ir.expr import Axis, Map, Reduce, Tensor, in_order, walk
 from nautilus.ir.ops import OPERATORS
 from nautilus.schedules.dataflow import Dataflow, is_copy
 
 SMALL = 1 << 20  # elements that take about as long to move as a kernel takes to start
 LARGEST_TABLE = 1 << 22  # that is worth storing although it is larger than what it is made from
-MOST_REPEATS = 3  # of a product that waits for memory
-WIDEST_TILE = 256
 MANY_KERNELS, MANY_SOURCES = 3, 3
 
 
@@ -49,34 +46,6 @@ def cut_shared_products(flow: Dataflow) -> None:
             own = {tensor.shape} if tensor in flow.stored else set(islice(sinks[tensor], 2))
         for tensor in flow.reads[place]:
             sinks[tensor] |= own
-
-
-def cut_repeated_products(flow: Dataflow) -> None:
-    """A product is stored if its elements are read too often, as rotating, appending or normalising it does."""
-    held: dict[Tensor, set[Expr]] = {}  # the elements of unstored products that make one element of a definition
-    passed: dict[Tensor, set[Tensor]] = {}  # the products over which it makes a pass that no tile can hold
-    for tensor, step in flow.defined.items():
-        passed[tensor] = set()
-        if tensor in flow.products:
-            held[tensor] = set() if flow.is_expansive(tensor) else {Load(tensor, step.axes)}
-            continue
-        is_long = any(isinstance(n, Reduce) and flow.size(n.axis.size) > WIDEST_TILE for n in walk(step.body))
-        for source in filter(flow.is_inlined, step.reads):
-            passed[tensor] |= passed[source].union(tensors_read(*held[source]) if is_long else ())
-        held[tensor] = {
-            substitute(element, dict(zip(flow.defined[node.tensor].axes, node.args, strict=True)))
-            for node in outside_reductions(step.body)
-            if isinstance(node, Load) and flow.is_inlined(node.tensor)
-            for element in held[node.tensor]
-            if isinstance(element, Load) and flow.is_inlined(element.tensor)
-        }
-        elements = flow.size(tensor.numel)
-        for product, reads in Counter(node.tensor for node in held[tensor] if isinstance(node, Load)).items():
-            most = 1 if flow.is_heavy(product) and not flow.is_shallow(product) else MOST_REPEATS
-            reads += tensor in flow.stored and product in passed[tensor] and elements >= flow.size(product.numel)
-            costly = flow.volume(flow.products[product].body) > elements
-            if costly and reads * elements > most * flow.size(product.numel):
-                flow.stored.add(flow.end_of_epilogue(product))
 
 
 @dataclass(frozen=True)

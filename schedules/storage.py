@@ -13,17 +13,19 @@ from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced
 from nautilus.schedules.picks import needs_stored_sums
 from nautilus.schedules.products import stored_value
+from nautilus.schedules.rereading import cut_repeated_products, cut_scrambled_products
 from nautilus.schedules.rounds import cut_rounds
-from nautilus.schedules.sharing import cut_repeated_products, cut_shared_maps, cut_shared_products
+from nautilus.schedules.sharing import SMALL, cut_shared_maps, cut_shared_products
 from nautilus.schedules.updates import readers_first
 
 MOST_NODES, MOST_REDUCTIONS, MOST_DEPTH = 300, 12, 80
+MOST_READS_OF_A_SCAN = 256
 
 
 def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
     flow = Dataflow(program, readers_first(live_steps(program)))
     flow.stored |= stored
-    products = cut_between_products, cut_shared_products, cut_repeated_products
+    products = cut_between_products, cut_shared_products, cut_repeated_products, cut_scrambled_products
     for cut in (*products, cut_shared_maps, cut_rounds, _bound_regions):
         cut(flow)
     _round_what_is_copied(flow)
@@ -103,8 +105,16 @@ def _operand_to_store(step: Definition | Update, body: Expr, inline: Inliner, fl
         return max(operands, key=nodes)
     if _misplaces(step, inline) and (scanning := [t for t in operands if _has_series(operands[t])]):
         return max(scanning, key=nodes)
+    for tensor, operand in operands.items():
+        if any(_is_repeated(node, body, flow) for node in walk(operand) if isinstance(node, Series)):
+            return tensor
     summing = [t for t in operands if reduces(operands[t])] if needs_stored_sums(body) else []
     return max(summing, key=lambda tensor: flow.size(tensor.numel), default=None)
+
+
+def _is_repeated(scan: Series, body: Expr, flow: Dataflow) -> bool:
+    """Whether far more work reads it, which would then all have to go along its axis in order."""
+    return max(map(flow.volume, walk(body))) > max(SMALL, MOST_READS_OF_A_SCAN * flow.volume(scan))
 
 
 def _has_series(*roots: Expr) -> bool:

@@ -23,6 +23,7 @@ from nautilus.ir.expr import (
     Tensor,
     is_const,
     is_map,
+    tensors_read,
 )
 from nautilus.ir.ops import OPERATORS, REDUCERS, arithmetic_type, holds_exactly, identity
 from nautilus.ir.sizes import Size, at_most, normal, product
@@ -245,11 +246,20 @@ def series(op: str, axis: Axis, at: Expr, *terms: Expr) -> Expr:
         raise InternalError(f"{op} cannot run over {[term.dtype for term in terms]}")
     if is_const(at, 0) or axis.size in (0, 1):
         return reduce("max", axis, last) if op == "sorted" else substitute(last, {axis: const(0)})
+    if op == "sum" and (rise := _rise(axis, last)):
+        return substitute(last, {axis: const(0)}) + rise * cast(at, last.dtype)
     form = affine.linear(at)
     if op != "sorted" and list(form.terms.values()) == [1] and isinstance(form.constant, int) and form.constant < 0:
         return _delayed(op, axis, at - form.constant, -form.constant, terms)
     canonical = bound_axis(axis.size, at.free.union(*(term.free - {axis} for term in terms)))
     return Series(op, canonical, at, *(substitute(term, {axis: canonical}) for term in terms))
+
+
+def _rise(axis: Axis, term: Expr) -> Expr | None:
+    """The finite number that every term after the first is, as when positions are counted."""
+    later = term if tensors_read(term) else substitute(term, {axis: fresh_axis(axis.size - 1) + 1})
+    is_number = isinstance(later, Const) and isinstance(later.value, int | float) and math.isfinite(later.value)
+    return later if is_number else None
 
 
 def _delayed(op: str, axis: Axis, at: Expr, delay: int, terms: Sequence[Expr]) -> Expr:
