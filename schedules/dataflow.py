@@ -20,7 +20,7 @@ class Dataflow:
     """`users` has the places in `steps` that read each tensor, and `products` the contraction that a definition is."""
 
     def __init__(self, program: Program, steps: list[Step]) -> None:
-        self.size, self.steps = program.bucket.typical, steps
+        self.bucket, self.size, self.steps = program.bucket, program.bucket.typical, steps
         self.defined = {step.tensor: step for step in steps if isinstance(step, Definition)}
         self.places = {step.tensor: place for place, step in enumerate(steps) if isinstance(step, Definition)}
         self.users: dict[Tensor, list[int]] = defaultdict(list)

@@ -1,18 +1,19 @@
 """Products that are stored because of how they are read: too often, or in an order that suits no tile."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
-from nautilus.ir.affine import linear
 from nautilus.ir.algebra import Definition
 from nautilus.ir.build import substitute
-from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Tensor, is_map, outside_reductions, tensors_read, walk
-from nautilus.ir.sizes import Size, exact_quotient
+from nautilus.ir.expr import Expr, Load, Reduce, Tensor, outside_reductions, tensors_read, walk
 from nautilus.schedules.dataflow import Dataflow
+from nautilus.schedules.digits import digits_of
 from nautilus.schedules.products import sides
 
 MOST_REPEATS = 3  # of a product that waits for memory
-WIDEST_TILE = 256
+WIDEST_TILE, FULL_WIDTH = 256, 96  # from the second on, a tile keeps the tensor cores busy
+DEPTH_OF_A_PASS, SLOWER_IN_FLOAT32 = 512, 4  # a 16-bit product so deep takes as long as writing and reading its result
 # In multiplications whose operands are both fetched one by one, which is all that a scrambled product leaves:
 LAUNCH, STORED_ELEMENT, READ_ELEMENT, ON_TENSOR_CORES = 1 << 23, 8, 3, 1 / 64
 
@@ -38,16 +39,24 @@ def cut_repeated_products(flow: Dataflow) -> None:
 
 
 def cut_scrambled_products(flow: Dataflow) -> None:
-    """A product is stored if it is read through overlapping windows, or with its rows and columns mixed up."""
+    """A product is stored if it is read through windows, by narrow groups, or with its rows and columns mixed up."""
     held: dict[Tensor, set[Load]] = {}
+    grouped: dict[Tensor, set[Tensor]] = {}  # the products of which it reduces narrow groups
     for tensor, step in flow.defined.items():
-        for element in _elements(flow, held, walk(step.body)):
-            product, end = element.tensor, flow.end_of_epilogue(element.tensor)
-            windowed = not element.free <= set(step.axes) and _is_too_often(flow, product, flow.volume(element))
-            if windowed or (_is_scrambled(flow, element) and _is_cheaper_whole(flow, element)):
-                flow.stored.add(end if flow.places[end] < flow.places[tensor] else product)
         outside = _elements(flow, held, outside_reductions(step.body))
-        held[tensor] = {Load(tensor, step.axes)} if tensor in flow.products else outside
+        reduced = {element for element in _elements(flow, held, walk(step.body)) if not element.free <= {*step.axes}}
+        behind = set[Tensor]().union(*(grouped[source] for source in step.reads if flow.is_inlined(source)))
+        awkward = {e.tensor for e in outside if e.tensor in behind}
+        awkward |= {e.tensor for e in reduced if _is_too_often(flow, e.tensor, flow.volume(e))}
+        awkward |= {e.tensor for e in outside | reduced if _is_scrambled(flow, e) and _is_cheaper_whole(flow, e)}
+        for product in sorted(awkward, key=flow.places.__getitem__):
+            end = flow.end_of_epilogue(product)
+            flow.stored.add(end if flow.places[end] < flow.places[tensor] else product)
+        if tensor in flow.products:
+            held[tensor], grouped[tensor] = {Load(tensor, step.axes)}, set()
+        else:
+            held[tensor] = outside
+            grouped[tensor] = behind | {e.tensor for e in reduced if _narrows_tiles(flow, e, step)}
 
 
 def _elements(flow: Dataflow, held: dict[Tensor, set[Load]], nodes: Iterable[Expr]) -> set[Load]:
@@ -67,6 +76,15 @@ def _is_too_often(flow: Dataflow, product: Tensor, reads: int) -> bool:
     return reads > most * flow.size(product.numel)
 
 
+def _narrows_tiles(flow: Dataflow, element: Load, step: Definition) -> bool:
+    """Whether tiles as wide as the groups that `step` reduces would lose more than a pass over the product takes."""
+    product = flow.products[element.tensor]
+    parts = (index.free.difference(step.axes) for index in element.args if not index.free.isdisjoint(step.axes))
+    width = min((math.prod(flow.size(axis.size) for axis in part) for part in parts if part), default=FULL_WIDTH)
+    depth = flow.size(product.axis.size) * (1 if product.operands else SLOWER_IN_FLOAT32)
+    return flow.is_heavy(element.tensor) and depth * (FULL_WIDTH - width) > DEPTH_OF_A_PASS * width
+
+
 def _is_scrambled(flow: Dataflow, element: Load) -> bool:
     """Whether each operand had an axis of its own, and no longer has where the product is read at this index."""
     total, step = flow.products[element.tensor], flow.defined[element.tensor]
@@ -74,27 +92,13 @@ def _is_scrambled(flow: Dataflow, element: Load) -> bool:
 
 
 def _each_has_its_own(total: Reduce, step: Definition, index: Iterable[Expr]) -> bool:
-    digits = dict(zip(step.axes, map(_digits, index), strict=True))
+    digits = dict(zip(step.axes, map(digits_of, index), strict=True))
     operands = [set[Expr]().union(*(digits.get(axis, ()) for axis in side)) for side in sides(total.body, total.axis)]
 
     def has_its_own(ours: set[Expr], theirs: set[Expr]) -> bool:
         return any(digit not in theirs and digit.free.isdisjoint(theirs) for digit in ours)
 
     return any(has_its_own(left, right) and has_its_own(right, left) for left in operands for right in operands)
-
-
-def _digits(index: Expr) -> set[Expr]:
-    """The axes on which an index depends, or their even quotients and rests, which a nest makes axes of their own."""
-    return {part for atom in linear(index).terms for part in ([atom] if _count(atom) else atom.free) if part.free}
-
-
-def _count(digit: Expr) -> Size | None:
-    """How many values it takes, if it is a digit of one axis."""
-    if not is_map(digit, "floordiv", "mod") or not isinstance(divisor := digit.args[1], Const):
-        return digit.size if isinstance(digit, Axis) else None
-    whole = _count(digit.args[0])
-    quotient = whole and exact_quotient(whole, divisor.value)
-    return quotient and (quotient if is_map(digit, "floordiv") else divisor.value)
 
 
 def _is_cheaper_whole(flow: Dataflow, element: Load) -> bool:

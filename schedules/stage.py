@@ -265,7 +265,10 @@ class StageSearch:
                 f"the CUDA generator leaves {self.program.name} to Triton: {self.search.obstacle}"
             )
         choices.sort(key=lambda choice: choice.estimate_us)
-        return Stage(region_key(self.program), self.program, choices, self._lower, self._known_floor_us(choices[0]))
+        floor = self._known_floor_us(choices[0])
+        if floor > choices[0].estimate_us:  # a split does once what the bound has each block do again
+            floor = min(cost.EARLY_LAUNCH_US + self._memory_us(self.search.least_share), choices[0].estimate_us)
+        return Stage(region_key(self.program), self.program, choices, self._lower, floor)
 
     def _known_floor_us(self, best: Choice) -> float:
         """The floor, now that the loops have their bounds."""

@@ -16,6 +16,7 @@ from nautilus.schedules.products import stored_value
 from nautilus.schedules.rereading import cut_repeated_products, cut_scrambled_products
 from nautilus.schedules.rounds import cut_rounds
 from nautilus.schedules.sharing import SMALL, cut_shared_maps, cut_shared_products
+from nautilus.schedules.stencils import cut_stencils
 from nautilus.schedules.updates import readers_first
 
 MOST_NODES, MOST_REDUCTIONS, MOST_DEPTH = 300, 12, 80
@@ -26,7 +27,7 @@ def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
     flow = Dataflow(program, readers_first(live_steps(program)))
     flow.stored |= stored
     products = cut_between_products, cut_shared_products, cut_repeated_products, cut_scrambled_products
-    for cut in (*products, cut_shared_maps, cut_rounds, _bound_regions):
+    for cut in (*products, cut_shared_maps, cut_rounds, cut_stencils, _bound_regions):
         cut(flow)
     _round_what_is_copied(flow)
     return flow
@@ -105,16 +106,23 @@ def _operand_to_store(step: Definition | Update, body: Expr, inline: Inliner, fl
         return max(operands, key=nodes)
     if _misplaces(step, inline) and (scanning := [t for t in operands if _has_series(operands[t])]):
         return max(scanning, key=nodes)
-    for tensor, operand in operands.items():
-        if any(_is_repeated(node, body, flow) for node in walk(operand) if isinstance(node, Series)):
-            return tensor
+    if _repeats_a_scan(body, flow) and (scanning := [t for t in operands if _has_series(operands[t])]):
+        return min(scanning, key=lambda tensor: flow.size(tensor.numel))
     summing = [t for t in operands if reduces(operands[t])] if needs_stored_sums(body) else []
     return max(summing, key=lambda tensor: flow.size(tensor.numel), default=None)
 
 
-def _is_repeated(scan: Series, body: Expr, flow: Dataflow) -> bool:
-    """Whether far more work reads it, which would then all have to go along its axis in order."""
-    return max(map(flow.volume, walk(body))) > max(SMALL, MOST_READS_OF_A_SCAN * flow.volume(scan))
+def _repeats_a_scan(body: Expr, flow: Dataflow) -> bool:
+    """Whether far more work reads one, all of which would then have to go along its axis in order."""
+    smallest: dict[Expr, int] = {}  # of the scans that a node reads
+    for node in walk(body):
+        if (
+            read := [flow.volume(node)]
+            if isinstance(node, Series)
+            else [smallest[a] for a in node.args if a in smallest]
+        ):
+            smallest[node] = min(read)
+    return any(flow.volume(node) > max(SMALL, MOST_READS_OF_A_SCAN * size) for node, size in smallest.items())
 
 
 def _has_series(*roots: Expr) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import sympy
 import torch
 
-from nautilus.ir.algebra import Call, Definition, Step
+from nautilus.ir.algebra import Call, Definition, Program, Step
 from nautilus.ir.build import Rewriter, const, load, reduce, where
 from nautilus.ir.expr import (
     Const,
@@ -24,8 +24,10 @@ from nautilus.ir.expr import (
 )
 from nautilus.ir.ops import holds_exactly
 from nautilus.ir.sizes import Size
+from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction, stored_value
+from nautilus.schedules.rereading import cut_scrambled_products
 from nautilus.training.joint import Joint
 from nautilus.training.laws import relying_on
 
@@ -130,7 +132,7 @@ def expansion_of(joint: Joint, barred: frozenset[Tensor] = frozenset()) -> Expan
 def write_out(joint: Joint, for_good: bool = True) -> Joint:
     """`joint` with no expansive tensor left. Unless it is `for_good`, the result is only reasoned about."""
     compared = frozenset(t for step in joint.backward for t in compared_for_equality(step) if for_good)
-    expansion, peaks = expansion_of(joint, compared), _Peaks(joint)
+    expansion, peaks = expansion_of(joint, compared | _scrambled(joint)), _Peaks(joint)
     sinks: set[Tensor] = set()
 
     def written(step: Step) -> Iterator[Step]:
@@ -148,6 +150,15 @@ def write_out(joint: Joint, for_good: bool = True) -> Joint:
             yield from (first, *rest)
 
     return _with_wide_exponents(joint.mapped(written, sinks))
+
+
+def _scrambled(joint: Joint) -> set[Tensor]:
+    """Products that are read in an order in which no tile could make them again."""
+    flow = Dataflow(Program("joint", (), (), (), joint.bucket), list(joint.steps))
+    flow.stored.update(product for product in flow.products if not flow.is_expansive(product))
+    before = set(flow.stored)
+    cut_scrambled_products(flow)
+    return flow.stored - before
 
 
 class _Peaks:

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from nautilus.frontend import trace
 from nautilus.ir.algebra import Definition
 from nautilus.ir.expr import Series, walk
 from nautilus.schedules import rereading, storage
@@ -70,6 +71,32 @@ def test_it_is_then_right(fn, monkeypatch):
 )
 def test_a_product_is_not_stored_for_a_few_elements_or_for_whole_tiles(fn):
     assert len(regions(fn, meta(2400, 256), meta(256, 2400), meta(2400, 600, dtype=torch.long))) == 1
+
+
+@pytest.mark.parametrize(("groups", "stored"), [(256, True), (32, False)])
+def test_a_deep_product_is_stored_if_narrow_groups_of_it_are_normalised(groups, stored):
+    found = regions(lambda x, w: F.group_norm(x @ w, groups).relu(), meta(1024, 4096), meta(4096, 4096))
+    assert len(found) == 1 + stored
+
+
+def test_the_least_of_normalised_groups_makes_a_square_product_once():
+    def least(x, w):
+        return F.group_norm(x @ w, 8).amin(1)
+
+    (space,) = spaces_of(searched(least, (meta(1024, 4096), meta(4096, 4096)))[1])
+    steps = (step for stage in space.plans[0].stages for step in stage.program.steps)
+    assert sum("w" in [tensor.name for tensor in step.reads] for step in steps) == 1
+    assert_every_family_matches(least, torch.randn(20, 48), torch.randn(48, 48), most=3)
+
+
+def test_training_saves_a_product_that_is_read_skewed():
+    def attention(q, k, v, e):
+        relative = F.pad(q @ e.T, (1, 0)).view(8, -1, len(e))[:, 1:]
+        return (q @ k.mT + relative).softmax(-1) @ v
+
+    args = [meta(*shape).requires_grad_() for shape in (*[(8, 1024, 64)] * 3, (1024, 64))]
+    (backward,) = trace(attention, args).backward
+    assert any(tensor.numel == 8 * 1024 * 1024 for tensor in backward.inputs)
 
 
 def biased_by_count(q, k, v, present):
