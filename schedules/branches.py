@@ -23,7 +23,12 @@ def drops_products(graph: Graph, fold: Fold, facts: Mapping[Expr, Expr]) -> bool
 def settled(graph: Graph, fold: Fold, seen: Visibility, share: Callable[[Interval], float]) -> Visibility:
     """`seen`, with its clear stretch cut down to where such choices are settled, if most of it is then left."""
     steps = [graph.steps[state.var] for state in fold.states]
-    for condition in dict.fromkeys(node.args[0] for node in walk(*steps) if is_map(node, "where")):
+    multiplying = set[Expr]()
+    for node in walk(*steps):
+        if isinstance(node, Dot) or not multiplying.isdisjoint(node.args):
+            multiplying.add(node)
+    choices = (node for node in walk(*steps) if is_map(node, "where") and node in multiplying)
+    for condition in dict.fromkeys(node.args[0] for node in choices):
         if fold.axis not in condition.free or any(isinstance(n, Var | Dot | Collapse) for n in walk(condition)):
             continue
         for holds, value in ((condition, TRUE), (~condition, FALSE)):

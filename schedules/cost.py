@@ -19,7 +19,7 @@ from nautilus.ir.ops import OPERATORS
 from nautilus.ir.space import Choice, shapes_blocks
 from nautilus.ir.strides import contiguous_axis, is_aligned
 from nautilus.ir.target import Target
-from nautilus.ir.tile import Best, Collapse, Dot, Running, Var
+from nautilus.ir.tile import Best, Collapse, Dot, Running
 from nautilus.schedules.family import SPLIT, WALK, Family
 from nautilus.schedules.products import stored_value
 
@@ -88,6 +88,7 @@ class Model:
         self.blocks = _times(self.steps[axis] for axis in self.graph.axes(Role.POINT, Role.TILED)) * self.parts
         self.threads = knobs["warps"] * 32
         self.invalid: Array = False
+        self._elements: dict[frozenset[Axis], Array] = {}
         for fold in self.graph.live_folds:
             if fold is family.split:
                 self.invalid = self.leaves_parts_idle(self.steps[fold.axis])
@@ -124,7 +125,9 @@ class Model:
         return [axis for axis in node.free if self.graph.roles[axis] != Role.POINT]
 
     def elements(self, node: Expr) -> Array:
-        return _times(self.tiles[axis] for axis in self.span(node))
+        if node.free not in self._elements:
+            self._elements[node.free] = _times(self.tiles[axis] for axis in self.span(node))
+        return self._elements[node.free]
 
     def loops(self, axes: Iterable[Axis]) -> frozenset[Axis]:
         own = [axis for axis in axes if axis in self.family.nesting]
@@ -171,7 +174,7 @@ class Model:
             elif isinstance(node, Collapse) and not (self.family.dots or node.dtype.is_floating_point):
                 flying = np.maximum(flying, self.elements(node.args[0]))
             elif isinstance(node, Map) and node.dtype.is_floating_point and not self._is_staged(node):
-                computed = any(isinstance(n, Dot | Var) and n.free >= set(self.span(node)) for n in walk(node))
+                computed = any(free.issuperset(self.span(node)) for free in self.family.accumulated[node])
                 flying = np.maximum(flying, self.elements(node) * (0.4 if computed and self.family.dots else 1))
         for dot in self.family.dots:  # the older instruction takes both operands from registers
             rows = _times(self.tiles[axis] for axis in self.span(dot.args[0]) if axis is not dot.axis)
@@ -301,10 +304,11 @@ class Model:
         return device / self.target.bytes_per_us, moved / rate
 
     def merge_us(self) -> Array:
+        """To write and read the states of a split. The kernel that merges them is rated apart."""
         if self.family.split is None:
             return 0.0
         states = sum(_times(self.size(axis.size) for axis in s.var.axes) * 4 for s in self.family.split.states)
-        return self.family.merge_us + 2 * states * self.parts / self.target.bytes_per_us
+        return 2 * states * self.parts / self.target.bytes_per_us
 
     def resident(self, registers: Array, shared: Array) -> Array:
         """The thread blocks that fit on one processor."""

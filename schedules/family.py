@@ -31,7 +31,7 @@ SPLITS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """With a `split`, blocks share that fold's loop and store its states. A second kernel finishes in `merge_us`."""
+    """With a `split`, blocks share that fold's loop and store its states. A second kernel merges them."""
 
     backend: ClassVar[Literal["triton", "cuda"]] = "triton"
     label: ClassVar[str] = "triton"
@@ -41,7 +41,6 @@ class Family:
     graph: Graph
     bucket: Bucket
     split: Fold | None = None
-    merge_us: float = 0.0
 
     @cached_property
     def name(self) -> str:
@@ -51,6 +50,16 @@ class Family:
     @cached_property
     def dots(self) -> list[Dot]:
         return [node for node in self.graph.nodes if isinstance(node, Dot)]
+
+    @cached_property
+    def accumulated(self) -> dict[Expr, set[frozenset[Axis]]]:
+        """For each node, the axes of the products and states that it is made from."""
+        found: dict[Expr, set[frozenset[Axis]]] = {}
+        for node in walk(*self.graph.nodes):
+            found[node] = ({node.free} if isinstance(node, Dot | Var) else set()).union(
+                *map(found.__getitem__, node.args)
+            )
+        return found
 
     @cached_property
     def matrix_axes(self) -> frozenset[Axis]:

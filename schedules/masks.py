@@ -150,7 +150,9 @@ def _changes_nothing(step: Expr, facts: Mapping[Expr, Expr]) -> bool:
 def _requirements(step: Expr, axis: Axis) -> list[Expr]:
     """Conditions that must all hold for an element to matter to `step`."""
     found = []
-    for condition in dict.fromkeys(node.args[0] for node in walk(step) if is_map(node, "where")):
+    selects = (node for node in walk(step) if is_map(node, "where"))
+    of_values = (node for node in selects if node.dtype != torch.int64 or step.dtype == torch.int64)  # not of indices
+    for condition in dict.fromkeys(node.args[0] for node in of_values):
         if axis in condition.free and not isinstance(condition, Inside):
             for hidden, shown in ((FALSE, condition), (TRUE, ~condition)):
                 if _changes_nothing(step, {condition: hidden, Inside(axis): TRUE}):
@@ -166,6 +168,7 @@ def _all(conditions: Iterable[Expr]) -> Expr:
     return joined("and", dict.fromkeys(conditions), TRUE)
 
 
+@lru_cache(maxsize=8)  # the families of one layout share its graph
 def visibility(graph: Graph, fold: Fold, by_lanes: bool) -> Visibility:
     """Unless `by_lanes`, no bound depends on a tile of data."""
     axis = fold.axis

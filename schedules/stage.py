@@ -89,6 +89,12 @@ class NestSearch:
                 built += 1
                 model = _MODELS[type(family)]
                 members = cost.choices(family, self.setting.target, model) if family.name not in self.families else []
+                if members and family.split:
+                    rivals = (c.estimate_us for c in found if self.families[c.family].backend == family.backend)
+                    if members[0].estimate_us + cost.EARLY_LAUNCH_US > self.slack * min(rivals, default=math.inf):
+                        continue  # which saves the search for its merge
+                    merge_us = self._merge_us(family.split)
+                    members = [replace(c, estimate_us=c.estimate_us + merge_us) for c in members if merge_us < math.inf]
                 if members:
                     self.families[family.name] = family
                     found += members
@@ -124,7 +130,7 @@ class NestSearch:
                 may_split = self.may_split and not self.twins and not isinstance(family, Warpwise)
                 if may_split and (fold := splittable(family)):
                     graph = partial_graph(family.graph, fold, 1)
-                    yield replace(family, graph=graph, split=fold, merge_us=self._merge_us(fold))
+                    yield replace(family, graph=graph, split=fold)
 
     def _unsplit(self, layout: Layout) -> Iterator[Family]:
         target = self.setting.target

@@ -152,7 +152,7 @@ class WarpwiseModel(Model):
             keys = self.tiles[node.axis]
             self.invalid = self.invalid | (keys < WARP) | (keys > MOST_KEYS) | (self.tiles[node.rank] > MOST_RANKS)
         self.filled = self.tiles[family.paired] >= WARP if family.paired else False  # its axis has all the lanes
-        self.lanes = self._lanes()
+        self.lanes, self._own = self._lanes(), dict[frozenset[Axis], Array]()
         if family.paired:
             self.lanes = {a: np.where(self.filled, WARP ** (a is family.paired), n) for a, n in self.lanes.items()}
         self.rows = self.tiles[family.paired] / self.lanes[family.paired] if family.paired else 1  # of one thread
@@ -180,6 +180,11 @@ class WarpwiseModel(Model):
 
     def own(self, node: Expr) -> Array:
         """The elements that one thread holds."""
+        if node.free not in self._own:
+            self._own[node.free] = self._of_one_thread(node)
+        return self._own[node.free]
+
+    def _of_one_thread(self, node: Expr) -> Array:
         span = self.span(node)
         lanes = self.lanes[span[0]] if len(span) == 1 else WARP
         if paired := self.warpwise.paired:  # the lanes of a short axis that has been reduced all hold the same
