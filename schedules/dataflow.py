@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 from nautilus.ir.algebra import Definition, Program, Step, Update
+from nautilus.ir.build import substitute
 from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, reduces, walk
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction, stored_value
@@ -50,6 +52,17 @@ class Dataflow:
     def volume(self, node: Expr) -> int:
         return math.prod(self.size(axis.size) for axis in node.free)
 
+    def elements(self, held: Mapping[Tensor, set[Load]], nodes: Iterable[Expr]) -> set[Load]:
+        """What `nodes` read of some unstored tensors. `held` has what one element of each definition reads of them."""
+        found = (
+            substitute(element, dict(zip(self.defined[node.tensor].axes, node.args, strict=True)))
+            for node in nodes
+            if isinstance(node, Load) and self.is_inlined(node.tensor)
+            for element in held[node.tensor]
+            if self.is_inlined(element.tensor)
+        )
+        return {element for element in found if isinstance(element, Load)}
+
     def operands(self, product: Tensor) -> list[Load]:
         return [node for node in walk(self.products[product]) if isinstance(node, Load)]
 
@@ -57,7 +70,11 @@ class Dataflow:
         return max(map(self.volume, self.operands(product)), default=0)
 
     def is_expansive(self, product: Tensor) -> bool:
-        return self.size(product.numel) > 4 * sum(map(self.volume, self.operands(product)))
+        return self.size(product.numel) > self.largest_plain(product)
+
+    def largest_plain(self, product: Tensor) -> int:
+        """The most elements that can be made of its operands without being expansive."""
+        return 4 * sum(map(self.volume, self.operands(product)))
 
     def is_heavy(self, product: Tensor) -> bool:
         """Whether it uses each element of its operands so often that arithmetic bounds it."""

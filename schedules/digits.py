@@ -1,6 +1,7 @@
 """The digits of an axis: its even quotients and rests, which a nest makes axes of their own."""
 
 import math
+from collections.abc import Collection
 
 from nautilus.ir.affine import linear
 from nautilus.ir.expr import Axis, Const, Expr, Load, is_map
@@ -12,13 +13,13 @@ def digits_of(index: Expr) -> set[Expr]:
     return {part for atom in linear(index).terms for part in ([atom] if _values(atom) else atom.free)}
 
 
-def points_read(element: Load, bucket: Bucket) -> int:
-    """How many times a nest over its axes has to fetch it."""
+def points_read(element: Load, splitting: Collection[Axis], bucket: Bucket) -> int:
+    """How many times a nest has to fetch it, if it may take the `splitting` axes apart."""
     digits = set[Expr]().union(*map(digits_of, element.args))
 
     def along(axis: Axis) -> int:
         own = (bucket.typical(_values(digit) or 1) for digit in digits if axis in digit.free)
-        return min(math.prod(own), bucket.typical(axis.size))
+        return min(math.prod(own), bucket.typical(axis.size)) if axis in splitting else bucket.typical(axis.size)
 
     return math.prod(map(along, element.free))
 

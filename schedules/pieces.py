@@ -38,22 +38,21 @@ def _passes_over_products(total: Reduce) -> bool:
     )
 
 
-def _fusing(body: Expr) -> set[Reduce]:
-    """Products, and reductions that need another of their length. One loop serves those best."""
+def _fusing(body: Expr) -> set[Size]:
+    """The lengths of products, and of reductions that need another of their length. One loop serves those best."""
 
     def needs_another(node: Reduce) -> bool:
         inner = (part for part in walk(node.body) if isinstance(part, Reduce))
         return any(part.axis.size == node.axis.size and node.axis not in part.free for part in inner)
 
     reductions = (node for node in walk(body) if isinstance(node, Reduce))
-    return {node for node in reductions if is_contraction(node) or needs_another(node)}
+    return {node.axis.size for node in reductions if is_contraction(node) or needs_another(node)}
 
 
-def _taken_apart(flat: set[Reduce], node: Expr) -> Expr:
+def _taken_apart(flat: set[Size], node: Expr) -> Expr:
     if not isinstance(node, Reduce) or REDUCERS[node.op].position:
         return node
-    beside = flat.difference(_running(node.body, node.axis))
-    by_rows = None if any(other.axis.size == node.axis.size for other in beside) else next(_by_rows(flat, node), None)
+    by_rows = None if node.axis.size in flat else next(_by_rows(flat, node), None)
     return by_rows or next(_at_seam(node), node)
 
 
@@ -61,7 +60,7 @@ def _running(body: Expr, axis: Axis) -> list[Expr]:
     return [node for node in walk(body, enter=lambda node: axis in node.free) if axis in node.free]
 
 
-def _by_rows(flat: set[Reduce], node: Reduce) -> Iterator[Expr]:
+def _by_rows(flat: set[Size], node: Reduce) -> Iterator[Expr]:
     """Row by row, if inner reductions read what a whole row or column shares. Flat, each element would redo them."""
     inner = [part for part in _running(node.body, node.axis) if isinstance(part, Reduce)]
     for width in _widths(node):

@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from nautilus.ir.algebra import Definition
-from nautilus.ir.build import substitute
-from nautilus.ir.expr import Expr, Load, Reduce, Tensor, outside_reductions, tensors_read, walk
+from nautilus.ir.expr import Expr, Load, Reduce, Tensor, outside_reductions, reduces, tensors_read, walk
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.digits import digits_of
 from nautilus.schedules.products import sides
@@ -28,12 +27,18 @@ def cut_repeated_products(flow: Dataflow) -> None:
             held[tensor] = set() if flow.is_expansive(tensor) else {Load(tensor, step.axes)}
             continue
         is_long = any(isinstance(n, Reduce) and flow.size(n.axis.size) > WIDEST_TILE for n in walk(step.body))
-        for source in filter(flow.is_inlined, step.reads):
-            passed[tensor] |= passed[source].union(tensors_read(*held[source]) if is_long else ())
-        held[tensor] = _elements(flow, held, outside_reductions(step.body))
+        sources = list(filter(flow.is_inlined, step.reads))
+        earlier = set[Tensor]().union(*(passed[source] for source in sources))
+        passed[tensor] = earlier.union(*(tensors_read(*held[source]) for source in sources if is_long))
+        held[tensor] = flow.elements(held, outside_reductions(step.body))
         elements = flow.size(tensor.numel)
+        for element in flow.elements(held, walk(step.body)) if reduces(step.body) else ():
+            if element.tensor in earlier and _width(flow, element, step) and _is_deep(flow, element.tensor):
+                flow.stored.add(flow.end_of_epilogue(element.tensor))  # no tile serves both whole rows and windows
         for product, reads in Counter(node.tensor for node in held[tensor]).items():
-            reads += tensor in flow.stored and product in passed[tensor] and elements >= flow.size(product.numel)
+            # A pass shares its tiles with a later one that reads the same elements, but not with one over halves.
+            apart = (reads > 1 or tensor in flow.stored) and reads * elements >= flow.size(product.numel)
+            reads += apart and product in passed[tensor]
             if flow.volume(flow.products[product].body) > elements and _is_too_often(flow, product, reads * elements):
                 flow.stored.add(flow.end_of_epilogue(product))
 
@@ -43,8 +48,8 @@ def cut_scrambled_products(flow: Dataflow) -> None:
     held: dict[Tensor, set[Load]] = {}
     grouped: dict[Tensor, set[Tensor]] = {}  # the products of which it reduces narrow groups
     for tensor, step in flow.defined.items():
-        outside = _elements(flow, held, outside_reductions(step.body))
-        reduced = {element for element in _elements(flow, held, walk(step.body)) if not element.free <= {*step.axes}}
+        outside = flow.elements(held, outside_reductions(step.body))
+        reduced = {element for element in flow.elements(held, walk(step.body)) if not element.free <= {*step.axes}}
         behind = set[Tensor]().union(*(grouped[source] for source in step.reads if flow.is_inlined(source)))
         awkward = {e.tensor for e in outside if e.tensor in behind}
         awkward |= {e.tensor for e in reduced if _is_too_often(flow, e.tensor, flow.volume(e))}
@@ -59,30 +64,35 @@ def cut_scrambled_products(flow: Dataflow) -> None:
             grouped[tensor] = behind | {e.tensor for e in reduced if _narrows_tiles(flow, e, step)}
 
 
-def _elements(flow: Dataflow, held: dict[Tensor, set[Load]], nodes: Iterable[Expr]) -> set[Load]:
-    """The elements of unstored products that `nodes` read. `held` has those that make one element of a definition."""
-    found = (
-        substitute(element, dict(zip(flow.defined[node.tensor].axes, node.args, strict=True)))
-        for node in nodes
-        if isinstance(node, Load) and flow.is_inlined(node.tensor)
-        for element in held[node.tensor]
-        if flow.is_inlined(element.tensor)
-    )
-    return {element for element in found if isinstance(element, Load)}
-
-
 def _is_too_often(flow: Dataflow, product: Tensor, reads: int) -> bool:
     most = 1 if flow.is_heavy(product) and not flow.is_shallow(product) else MOST_REPEATS
     return reads > most * flow.size(product.numel)
 
 
+def _width(flow: Dataflow, element: Load, step: Definition) -> int:
+    """Of the groups within one of a product's axes that `step` reduces, or 0 if there are none."""
+    parts = (index.free.difference(step.axes) for index in element.args if not index.free.isdisjoint(step.axes))
+    return min((math.prod(flow.size(axis.size) for axis in part) for part in parts if part), default=0)
+
+
+def _passes_worth(flow: Dataflow, product: Tensor) -> float:
+    """Its time, over that of writing and reading its result."""
+    total = flow.products[product]
+    return flow.size(total.axis.size) / DEPTH_OF_A_PASS * (1 if total.operands else SLOWER_IN_FLOAT32)
+
+
+def _is_deep(flow: Dataflow, product: Tensor) -> bool:
+    return _passes_worth(flow, product) > 1
+
+
 def _narrows_tiles(flow: Dataflow, element: Load, step: Definition) -> bool:
     """Whether tiles as wide as the groups that `step` reduces would lose more than a pass over the product takes."""
-    product = flow.products[element.tensor]
-    parts = (index.free.difference(step.axes) for index in element.args if not index.free.isdisjoint(step.axes))
-    width = min((math.prod(flow.size(axis.size) for axis in part) for part in parts if part), default=FULL_WIDTH)
-    depth = flow.size(product.axis.size) * (1 if product.operands else SLOWER_IN_FLOAT32)
-    return flow.is_heavy(element.tensor) and depth * (FULL_WIDTH - width) > DEPTH_OF_A_PASS * width
+    product, width = element.tensor, _width(flow, element, step)
+    if not width or not flow.is_heavy(product):
+        return False
+    # In float32, only a product that stands alone is put together from narrower parts.
+    slowdown = FULL_WIDTH / width if flow.products[product].operands else 2
+    return _passes_worth(flow, product) * (slowdown - 1) > 1
 
 
 def _is_scrambled(flow: Dataflow, element: Load) -> bool:

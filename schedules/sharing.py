@@ -66,7 +66,7 @@ def _cones(flow: Dataflow) -> dict[Tensor, _Cone]:
         maps = (node.op for node in walk(step.body) if isinstance(node, Map))
         costly = any(op == "checked" or (OPERATORS[op].special and op != "div") for op in maps)
         narrows = any(t.dtype.itemsize > tensor.dtype.itemsize for t in step.reads)
-        reduces = _reduced(flow, step) > 0 or any(part.reduces for part in parts)
+        reduces = terms_reduced(flow, step) > 0 or any(part.reduces for part in parts)
         sources = dict.fromkeys(source for part in parts for source in part.sources)
         cones[tensor] = _Cone(
             tuple(sorted(sources, key=lambda source: -flow.size(source.numel))[:MANY_SOURCES]),
@@ -130,10 +130,10 @@ def _is_worth_storing(flow: Dataflow, step: Definition, cone: _Cone, kernels: in
     elements = flow.size(step.tensor.numel)
     sizes = [flow.size(source.numel) for source in cone.sources]
     expansive = elements >= 2 * sum(sizes)
-    if _reduced(flow, step) > SMALL and not expansive:
+    if terms_reduced(flow, step) > SMALL and not expansive:
         return True
     users = (flow.steps[place] for place in flow.users[step.tensor])
-    if all(_reduced(flow, user) and user.writes[0] not in flow.products for user in users):
+    if all(terms_reduced(flow, user) and user.writes[0] not in flow.products for user in users):
         return False  # the terms of a sum are needed once
     if feeds_heavy and cone.computes and not expansive:
         return True
@@ -143,7 +143,7 @@ def _is_worth_storing(flow: Dataflow, step: Definition, cone: _Cone, kernels: in
     return kernels >= MANY_KERNELS and elements <= min(cone.costly, most)
 
 
-def _reduced(flow: Dataflow, step: Step) -> int:
+def terms_reduced(flow: Dataflow, step: Step) -> int:
     """The number of terms in the step's largest reduction."""
     nodes = walk(step.body) if isinstance(step, Definition) else ()
     return max((flow.volume(node.body) for node in nodes if isinstance(node, Reduce)), default=0)

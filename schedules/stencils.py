@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from nautilus.ir.affine import linear
 from nautilus.ir.algebra import Definition
 from nautilus.ir.build import fresh_axis, substitute
 from nautilus.ir.expr import Axis, Const, Expr, Load, Map, Tensor, walk
@@ -67,15 +68,19 @@ class _Reading:
     def _repeats(self, step: Definition, elements: set[Load]) -> dict[Tensor, float]:
         """How often each is computed. Passes over rows add nothing to a first reading, since a block keeps its rows."""
         repeats, passes = defaultdict[Tensor, float](float), defaultdict[Tensor, float](float)
-        for element in elements:
-            size = max(self.flow.size(element.tensor.numel), 1)
-            if element.free <= set(step.axes):  # more elements than it has are padding, or other parts of a join
-                repeats[element.tensor] += min(self.flow.volume(element) / size, 1)
-            elif (share := points_read(element, self.flow.bucket) / size) > 1:
-                repeats[element.tensor] += share
+        outside = {element for element in elements if element.free <= set(step.axes)}
+        for element in sorted(elements, key=lambda element: element not in outside):
+            tensor, size = element.tensor, max(self.flow.size(element.tensor.numel), 1)
+            # A pass whose result meets its terms again is one flat loop, which redoes what its digits share.
+            splitting = element.free if tensor not in repeats else element.free.intersection(step.axes)
+            share = points_read(element, splitting, self.flow.bucket) / size
+            if element in outside:
+                # In a plain index, more elements than it has are padding, or other parts of a join.
+                plain = all(isinstance(atom, Axis) for index in element.args for atom in linear(index).terms)
+                repeats[tensor] += max(min(self.flow.volume(element) / size, 1), 0 if plain else share)
             else:
-                passes[element.tensor] = max(passes[element.tensor], share)
-        return {tensor: max(repeats[tensor], passes[tensor]) for tensor in {*repeats, *passes}}
+                passes[tensor] = passes[tensor] + share if share > 1 else max(passes[tensor], share)
+        return {t: passes[t] + repeats[t] if passes[t] > 1 else max(passes[t], repeats[t]) for t in {*repeats, *passes}}
 
 
 def _weight(node: Expr) -> int:

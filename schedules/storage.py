@@ -11,6 +11,7 @@ from nautilus.schedules.chains import cut_between_products
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced
+from nautilus.schedules.passes import cut_passed_reductions
 from nautilus.schedules.picks import needs_stored_sums
 from nautilus.schedules.products import stored_value
 from nautilus.schedules.rereading import cut_repeated_products, cut_scrambled_products
@@ -26,11 +27,23 @@ MOST_READS_OF_A_SCAN = 256
 def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
     flow = Dataflow(program, readers_first(live_steps(program)))
     flow.stored |= stored
-    products = cut_between_products, cut_shared_products, cut_repeated_products, cut_scrambled_products
-    for cut in (*products, cut_shared_maps, cut_rounds, cut_stencils, _bound_regions):
+    rereading = cut_repeated_products, cut_scrambled_products, cut_passed_reductions
+    for cut in (cut_between_products, cut_shared_products, *rereading, cut_shared_maps, cut_rounds, cut_stencils):
         cut(flow)
+    _bound_sharing_no_product(flow)
     _round_what_is_copied(flow)
     return flow
+
+
+def _bound_sharing_no_product(flow: Dataflow) -> None:
+    """A product whose readers have been parted by now is stored too, and a bound may then not be needed."""
+    before = set(flow.stored)
+    _bound_regions(flow)
+    bounded = set(flow.stored)
+    cut_shared_products(flow)
+    if flow.stored != bounded:
+        flow.stored -= bounded - before
+        _bound_regions(flow)
 
 
 def _round_what_is_copied(flow: Dataflow) -> None:

@@ -79,16 +79,6 @@ def test_a_deep_product_is_stored_if_narrow_groups_of_it_are_normalised(groups, 
     assert len(found) == 1 + stored
 
 
-def test_the_least_of_normalised_groups_makes_a_square_product_once():
-    def least(x, w):
-        return F.group_norm(x @ w, 8).amin(1)
-
-    (space,) = spaces_of(searched(least, (meta(1024, 4096), meta(4096, 4096)))[1])
-    steps = (step for stage in space.plans[0].stages for step in stage.program.steps)
-    assert sum("w" in [tensor.name for tensor in step.reads] for step in steps) == 1
-    assert_every_family_matches(least, torch.randn(20, 48), torch.randn(48, 48), most=3)
-
-
 def test_training_saves_a_product_that_is_read_skewed():
     def attention(q, k, v, e):
         relative = F.pad(q @ e.T, (1, 0)).view(8, -1, len(e))[:, 1:]

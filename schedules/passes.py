@@ -1,0 +1,39 @@
+"""Reductions whose results meet a pass over themselves, as when the maxima of rows are centred."""
+
+from collections import defaultdict
+
+from nautilus.ir.expr import Axis, Const, Load, Tensor, outside_reductions, reduces, walk
+from nautilus.schedules.dataflow import Dataflow
+from nautilus.schedules.sharing import SMALL, terms_reduced
+
+LEAST_SHRINKING = 4  # from here on, reading its terms again takes longer than writing a result and reading that twice
+
+
+def cut_passed_reductions(flow: Dataflow) -> None:
+    """Such a reduction is stored if it has a product in it, or if it is large and the pass flattens its axes.
+
+    Any other pass shares its tiles with what follows, or the search of its region can store the reduction.
+    """
+    held: dict[Tensor, set[Load]] = {}
+    passed: dict[Tensor, set[Tensor]] = {}
+    largest: dict[Tensor, int] = {}  # that may be stored of the products in it, and 0 with none
+    terms = defaultdict[Tensor, int](int)  # of the largest reduction in it
+    for tensor, step in flow.defined.items():
+        if tensor in flow.products:
+            held[tensor], passed[tensor], largest[tensor] = set(), set(), flow.largest_plain(tensor)
+            continue
+        sources = list(filter(flow.is_inlined, step.reads))
+        behind, read = set[Tensor]().union(*(passed[s] for s in sources)), flow.elements(held, walk(step.body))
+        flow.stored.update(element.tensor for element in read if element.tensor in behind)
+        reduced = (element for element in read if not element.free <= {*step.axes})
+        passed[tensor] = behind | {e.tensor for e in reduced if largest[e.tensor] or _flattens(e, step.axes)}
+        held[tensor] = flow.elements(held, outside_reductions(step.body))
+        largest[tensor] = max((largest[source] for source in sources if flow.is_inlined(source)), default=0)
+        terms[tensor] = max([terms_reduced(flow, step), *(terms[s] for s in sources if flow.is_inlined(s))])
+        most = largest[tensor] or (terms[tensor] > LEAST_SHRINKING * SMALL) * terms[tensor] // LEAST_SHRINKING
+        if reduces(step.body) and flow.size(tensor.numel) <= most:
+            held[tensor].add(Load(tensor, step.axes))
+
+
+def _flattens(element: Load, axes: tuple[Axis, ...]) -> bool:
+    return any(not isinstance(index, Axis | Const) and not index.free <= {*axes} for index in element.args)
