@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from nautilus.ir.expr import Axis, Const, Load, Tensor, outside_reductions, reduces, walk
 from nautilus.schedules.dataflow import Dataflow
+from nautilus.schedules.digits import points_read
 from nautilus.schedules.sharing import SMALL, terms_reduced
 
 LEAST_SHRINKING = 4  # from here on, reading its terms again takes longer than writing a result and reading that twice
@@ -12,7 +13,8 @@ LEAST_SHRINKING = 4  # from here on, reading its terms again takes longer than w
 def cut_passed_reductions(flow: Dataflow) -> None:
     """Such a reduction is stored if it has a product in it, or if it is large and the pass flattens its axes.
 
-    Any other pass shares its tiles with what follows, or the search of its region can store the reduction.
+    Any other pass shares its tiles with what follows, or the search of its region can store the reduction. One with a
+    product in it is also stored where overlapping windows read it.
     """
     held: dict[Tensor, set[Load]] = {}
     passed: dict[Tensor, set[Tensor]] = {}
@@ -25,7 +27,9 @@ def cut_passed_reductions(flow: Dataflow) -> None:
         sources = list(filter(flow.is_inlined, step.reads))
         behind, read = set[Tensor]().union(*(passed[s] for s in sources)), flow.elements(held, walk(step.body))
         flow.stored.update(element.tensor for element in read if element.tensor in behind)
-        reduced = (element for element in read if not element.free <= {*step.axes})
+        reduced = [element for element in read if not element.free <= {*step.axes}]
+        windowed = (e for e in reduced if points_read(e, e.free, flow.bucket) > flow.size(e.tensor.numel))
+        flow.stored.update(element.tensor for element in windowed if largest[element.tensor])
         passed[tensor] = behind | {e.tensor for e in reduced if largest[e.tensor] or _flattens(e, step.axes)}
         held[tensor] = flow.elements(held, outside_reductions(step.body))
         largest[tensor] = max((largest[source] for source in sources if flow.is_inlined(source)), default=0)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from nautilus.ir.algebra import Definition
 from nautilus.ir.expr import Expr, Load, Reduce, Tensor, outside_reductions, reduces, tensors_read, walk
 from nautilus.schedules.dataflow import Dataflow
-from nautilus.schedules.digits import digits_of
+from nautilus.schedules.digits import digits_of, points_read
 from nautilus.schedules.products import sides
 
 MOST_REPEATS = 3  # of a product that waits for memory
@@ -33,7 +33,7 @@ def cut_repeated_products(flow: Dataflow) -> None:
         held[tensor] = flow.elements(held, outside_reductions(step.body))
         elements = flow.size(tensor.numel)
         for element in flow.elements(held, walk(step.body)) if reduces(step.body) else ():
-            if element.tensor in earlier and _width(flow, element, step) and _is_deep(flow, element.tensor):
+            if element.tensor in earlier and _width(flow, element, step) and _passes_worth(flow, element.tensor) > 1:
                 flow.stored.add(flow.end_of_epilogue(element.tensor))  # no tile serves both whole rows and windows
         for product, reads in Counter(node.tensor for node in held[tensor]).items():
             # A pass shares its tiles with a later one that reads the same elements, but not with one over halves.
@@ -52,7 +52,7 @@ def cut_scrambled_products(flow: Dataflow) -> None:
         reduced = {element for element in flow.elements(held, walk(step.body)) if not element.free <= {*step.axes}}
         behind = set[Tensor]().union(*(grouped[source] for source in step.reads if flow.is_inlined(source)))
         awkward = {e.tensor for e in outside if e.tensor in behind}
-        awkward |= {e.tensor for e in reduced if _is_too_often(flow, e.tensor, flow.volume(e))}
+        awkward |= {e.tensor for e in reduced if _is_too_often(flow, e.tensor, points_read(e, e.free, flow.bucket))}
         awkward |= {e.tensor for e in outside | reduced if _is_scrambled(flow, e) and _is_cheaper_whole(flow, e)}
         for product in sorted(awkward, key=flow.places.__getitem__):
             end = flow.end_of_epilogue(product)
@@ -81,14 +81,10 @@ def _passes_worth(flow: Dataflow, product: Tensor) -> float:
     return flow.size(total.axis.size) / DEPTH_OF_A_PASS * (1 if total.operands else SLOWER_IN_FLOAT32)
 
 
-def _is_deep(flow: Dataflow, product: Tensor) -> bool:
-    return _passes_worth(flow, product) > 1
-
-
 def _narrows_tiles(flow: Dataflow, element: Load, step: Definition) -> bool:
     """Whether tiles as wide as the groups that `step` reduces would lose more than a pass over the product takes."""
     product, width = element.tensor, _width(flow, element, step)
-    if not width or not flow.is_heavy(product):
+    if not width or not flow.is_heavy(product) or flow.is_expansive(product):
         return False
     # In float32, only a product that stands alone is put together from narrower parts.
     slowdown = FULL_WIDTH / width if flow.products[product].operands else 2

@@ -42,6 +42,13 @@ def test_and_is_right(tail):
     assert_every_family_matches(lambda x, w: TAILS[tail](x @ w), torch.randn(9, 150) / 9, torch.randn(150, 64), most=2)
 
 
+def test_windows_do_not_repeat_the_product_under_their_terms():
+    first, _ = regions(
+        lambda x, w: F.avg_pool1d((x @ w).relu().amax(0)[None], 16, 1), meta(512, 4096), meta(4096, 4096)
+    )
+    assert [tensor.shape for tensor in first.outputs] == [(4096,)]
+
+
 def centred_pool(x):
     pooled = F.avg_pool2d(x, 4)
     return pooled - pooled.mean((2, 3), keepdim=True)

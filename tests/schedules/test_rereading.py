@@ -79,6 +79,21 @@ def test_a_deep_product_is_stored_if_narrow_groups_of_it_are_normalised(groups, 
     assert len(found) == 1 + stored
 
 
+def with_shared_weights(q, k, v):
+    return (q[:, :2] @ k[:, :2].mT).softmax(-1).repeat_interleave(4, 1) @ v
+
+
+def with_scaled_blocks(q, k, v):
+    blocks = (q @ k.mT).sigmoid().unflatten(-1, (-1, 16))
+    return (blocks / blocks.amax(-1, keepdim=True)).flatten(-2) @ v
+
+
+@pytest.mark.parametrize("fn", [with_shared_weights, with_scaled_blocks])
+def test_scores_are_not_stored_for_being_repeated_or_grouped(fn):
+    flow = storage.planned_storage(*trace(fn, [meta(1, 8, 4096, 128) for _ in range(3)]).programs, set())
+    assert max(tensor.numel for tensor in flow.stored) == 8 * 4096 * 128
+
+
 def test_training_saves_a_product_that_is_read_skewed():
     def attention(q, k, v, e):
         relative = F.pad(q @ e.T, (1, 0)).view(8, -1, len(e))[:, 1:]

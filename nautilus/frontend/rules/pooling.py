@@ -107,11 +107,12 @@ class Sliding(Window):
 
     def divisor(self, i: Index) -> Expr:
         count = const(1)
-        for at, size, k, stride, pad in zip(
-            i[-self.rank :], self.extent, self.kernel, self.stride, self.padding, strict=True
+        for at, size, windows, k, stride, pad in zip(
+            i[-self.rank :], self.extent, self.outputs, self.kernel, self.stride, self.padding, strict=True
         ):
             start, margin = at * stride - pad, pad if self.counts_padding else 0
-            count *= apply("min", start + k, size + margin) - apply("max", start, -margin)
+            all_whole = margin == pad and at_most((windows - 1) * stride + k, size + 2 * pad)
+            count *= k if all_whole else apply("min", start + k, size + margin) - apply("max", start, -margin)
         return const(self.fixed_divisor) if self.fixed_divisor else count
 
     def winner(self, i: Index, tap: Expr) -> Index:
