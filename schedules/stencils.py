@@ -9,6 +9,7 @@ from nautilus.ir.expr import Axis, Const, Expr, Load, Map, Tensor, walk
 from nautilus.ir.ops import OPERATORS
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.digits import points_read
+from nautilus.schedules.twins import meeting_their_terms
 
 # Work is counted in additions.
 LOADED, SPECIAL, STORED_BYTE, LAUNCH = 4, 8, 20, 1 << 26
@@ -19,8 +20,9 @@ def cut_stencils(flow: Dataflow) -> None:
     """A definition with no product in it is stored as soon as its repeats cost more than writing and reading it."""
     steps, reading = list(flow.defined.values()), _Reading(flow)
     order, place = {step.tensor: n for n, step in enumerate(steps)}, 0
+    extremes = meeting_their_terms(flow, ("max", "min"))  # a sum that is added up again may pass its stored maximum
     while place < len(steps):
-        savings = reading.add(steps[place])
+        savings = {tensor: saved for tensor, saved in reading.add(steps[place]).items() if tensor not in extremes}
         best = max(savings, key=lambda tensor: (savings[tensor], order[tensor]), default=None)
         if best and savings[best] > 0:
             flow.stored.add(best)

@@ -4,15 +4,16 @@ Inlined, such a sum stands twice: once inside the maximum and once beside it. Ad
 so that no element equals the maximum, or one passes it and its exponential overflows.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from nautilus.ir.algebra import Definition, Program, Update
 from nautilus.ir.build import substitute
-from nautilus.ir.expr import Axis, Expr, Reduce, is_map, outside_reductions, walk
+from nautilus.ir.expr import Axis, Expr, Reduce, Tensor, is_map, outside_reductions, reduces, walk
 from nautilus.ir.graph import Graph, Role
 from nautilus.ir.tile import Dot
 from nautilus.schedules.canonical import canonical
+from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.nest import is_unrolled
 from nautilus.schedules.products import is_narrow_product
 
@@ -68,3 +69,25 @@ def are_parted(terms: Sequence[Expr], stages: Sequence[Program]) -> bool:
         return {canonical(node)[0] for node in walk(*bodies(stage)) if isinstance(node, Reduce)}
 
     return any(sum(total in computed(stage) for stage in stages) > 1 for total in totals)
+
+
+def meeting_their_terms(flow: Dataflow, ops: Collection[str]) -> set[Tensor]:
+    """The definitions that reduce unstored sums by one of `ops`, or come of that, and later meet such sums again."""
+    summed, reduced, meeting = set[Tensor](), set[Tensor](), set[Tensor]()
+    for tensor, step in flow.defined.items():
+        sources, own = (
+            set(filter(flow.is_inlined, step.reads)),
+            {n.op for n in walk(step.body) if isinstance(n, Reduce)},
+        )
+        if "sum" in own or (not own and sources & summed):
+            summed.add(tensor)
+        if (own.intersection(ops) and sources & summed) if own else sources & reduced:
+            reduced.add(tensor)
+    for tensor, step in reversed(flow.defined.items()):
+        sources = set(filter(flow.is_inlined, step.reads))
+        passes_on = tensor in meeting and not reduces(step.body)
+        for source in sources & reduced:
+            terms = (other for other in sources & summed if flow.size(other.numel) > flow.size(source.numel))
+            if passes_on or any(terms):
+                meeting.add(source)
+    return meeting

@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from nautilus.frontend import trace
 from nautilus.ir.expr import Load, Reduce, walk
 from nautilus.ir.space import Site
 from nautilus.schedules import passes
+from nautilus.schedules.storage import planned_storage
 from tests.schedules.running import assert_every_family_matches, searched
 from tests.schedules.test_rereading import meta, regions
 
@@ -47,6 +49,20 @@ def test_windows_do_not_repeat_the_product_under_their_terms():
         lambda x, w: F.avg_pool1d((x @ w).relu().amax(0)[None], 16, 1), meta(512, 4096), meta(4096, 4096)
     )
     assert [tensor.shape for tensor in first.outputs] == [(4096,)]
+
+
+@pytest.mark.parametrize(
+    "scores", [lambda x, y: x @ y.T, lambda x, y: (x[:, None] - y).square().sum(-1)], ids=["product", "distance"]
+)
+@pytest.mark.parametrize(
+    "tail", [lambda p: p / p.sum(0), lambda p: p - p.mean(), lambda p: F.avg_pool2d(p[None], 5, 1)], ids=range(3)
+)
+def test_a_maximum_is_not_stored_apart_from_the_sums_that_meet_it(scores, tail):
+    args = [meta(4096, 32, dtype=torch.float32) for _ in range(2)]
+    (program,) = trace(lambda x, y: tail(scores(x, y).softmax(1)), args).programs
+    stored = planned_storage(program, set()).stored - set(program.outputs)
+    peaks = [step for step in program.steps if step.tensor in stored and getattr(step.body, "op", "") == "max"]
+    assert not peaks or stored & set(peaks[0].reads)
 
 
 def centred_pool(x):
