@@ -37,7 +37,7 @@ def cut_passed_reductions(flow: Dataflow) -> None:
         largest[tensor] = max((largest[source] for source in sources if flow.is_inlined(source)), default=0)
         terms[tensor] = max([terms_reduced(flow, step), *(terms[s] for s in sources if flow.is_inlined(s))])
         most = largest[tensor] or (terms[tensor] > LEAST_SHRINKING * SMALL) * terms[tensor] // LEAST_SHRINKING
-        first = reduces(step.body) or not meeting.isdisjoint(sources)
+        first = reduces(step.body) or any(source.numel == tensor.numel for source in meeting.intersection(sources))
         if first and tensor not in meeting and flow.size(tensor.numel) <= most:
             held[tensor].add(Load(tensor, step.axes))
 
