@@ -49,6 +49,9 @@ class Dataflow:
     def is_inlined(self, tensor: Tensor) -> bool:
         return tensor in self.defined and tensor not in self.stored
 
+    def inlined_in(self, step: Definition) -> list[Tensor]:
+        return list(filter(self.is_inlined, step.reads))
+
     def volume(self, node: Expr) -> int:
         return math.prod(self.size(axis.size) for axis in node.free)
 

@@ -56,9 +56,8 @@ class Family:
         """For each node, the axes of the products and states that it is made from."""
         found: dict[Expr, set[frozenset[Axis]]] = {}
         for node in walk(*self.graph.nodes):
-            found[node] = ({node.free} if isinstance(node, Dot | Var) else set()).union(
-                *map(found.__getitem__, node.args)
-            )
+            own = {node.free} if isinstance(node, Dot | Var) else set()
+            found[node] = own.union(*(found[arg] for arg in node.args))
         return found
 
     @cached_property

@@ -26,7 +26,7 @@ def cut_passed_reductions(flow: Dataflow) -> None:
         if tensor in flow.products:
             held[tensor], passed[tensor], largest[tensor] = set(), set(), flow.largest_plain(tensor)
             continue
-        sources = list(filter(flow.is_inlined, step.reads))
+        sources = flow.inlined_in(step)
         behind, read = set[Tensor]().union(*(passed[s] for s in sources)), flow.elements(held, walk(step.body))
         flow.stored.update(element.tensor for element in read if element.tensor in behind)
         reduced = [e for e in read if not e.free <= {*step.axes}] if reduces(step.body) else []  # a sort is no pass

@@ -27,7 +27,7 @@ def cut_repeated_products(flow: Dataflow) -> None:
             held[tensor] = set() if flow.is_expansive(tensor) else {Load(tensor, step.axes)}
             continue
         is_long = any(isinstance(n, Reduce) and flow.size(n.axis.size) > WIDEST_TILE for n in walk(step.body))
-        sources = list(filter(flow.is_inlined, step.reads))
+        sources = flow.inlined_in(step)
         earlier = set[Tensor]().union(*(passed[source] for source in sources))
         passed[tensor] = earlier.union(*(tensors_read(*held[source]) for source in sources if is_long))
         held[tensor] = flow.elements(held, outside_reductions(step.body))
@@ -50,7 +50,7 @@ def cut_scrambled_products(flow: Dataflow) -> None:
     for tensor, step in flow.defined.items():
         outside = flow.elements(held, outside_reductions(step.body))
         reduced = {element for element in flow.elements(held, walk(step.body)) if not element.free <= {*step.axes}}
-        behind = set[Tensor]().union(*(grouped[source] for source in step.reads if flow.is_inlined(source)))
+        behind = set[Tensor]().union(*(grouped[source] for source in flow.inlined_in(step)))
         awkward = {e.tensor for e in outside if e.tensor in behind}
         awkward |= {e.tensor for e in reduced if _is_too_often(flow, e.tensor, points_read(e, e.free, flow.bucket))}
         awkward |= {e.tensor for e in outside | reduced if _is_scrambled(flow, e) and _is_cheaper_whole(flow, e)}

@@ -117,9 +117,10 @@ def _operand_to_store(step: Definition | Update, body: Expr, inline: Inliner, fl
 
     if operands and _is_too_large(body):
         return max(operands, key=nodes)
-    if _misplaces(step, inline) and (scanning := [t for t in operands if _has_series(operands[t])]):
+    scanning = [tensor for tensor, operand in operands.items() if _has_series(operand)]
+    if scanning and _misplaces(step, inline):
         return max(scanning, key=nodes)
-    if _repeats_a_scan(body, flow) and (scanning := [t for t in operands if _has_series(operands[t])]):
+    if scanning and _repeats_a_scan(body, flow):
         return min(scanning, key=lambda tensor: flow.size(tensor.numel))
     summing = [t for t in operands if reduces(operands[t])] if needs_stored_sums(body) else []
     return max(summing, key=lambda tensor: flow.size(tensor.numel), default=None)
@@ -129,11 +130,9 @@ def _repeats_a_scan(body: Expr, flow: Dataflow) -> bool:
     """Whether far more work reads one, all of which would then have to go along its axis in order."""
     smallest: dict[Expr, int] = {}  # of the scans that a node reads
     for node in walk(body):
-        if (
-            read := [flow.volume(node)]
-            if isinstance(node, Series)
-            else [smallest[a] for a in node.args if a in smallest]
-        ):
+        if isinstance(node, Series):
+            smallest[node] = flow.volume(node)
+        elif read := [smallest[arg] for arg in node.args if arg in smallest]:
             smallest[node] = min(read)
     return any(flow.volume(node) > max(SMALL, MOST_READS_OF_A_SCAN * size) for node, size in smallest.items())
 

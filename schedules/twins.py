@@ -75,16 +75,17 @@ def meeting_their_terms(flow: Dataflow, ops: Collection[str]) -> set[Tensor]:
     """The definitions that reduce unstored sums by one of `ops`, or come of that, and later meet such sums again."""
     summed, reduced, meeting = set[Tensor](), set[Tensor](), set[Tensor]()
     for tensor, step in flow.defined.items():
-        sources, own = (
-            set(filter(flow.is_inlined, step.reads)),
-            {n.op for n in walk(step.body) if isinstance(n, Reduce)},
-        )
-        if "sum" in own or (not own and sources & summed):
+        sources = set(flow.inlined_in(step))
+        if own := {node.op for node in walk(step.body) if isinstance(node, Reduce)}:
+            is_summed, is_reduced = "sum" in own, bool(own.intersection(ops) and sources & summed)
+        else:
+            is_summed, is_reduced = bool(sources & summed), bool(sources & reduced)
+        if is_summed:
             summed.add(tensor)
-        if (own.intersection(ops) and sources & summed) if own else sources & reduced:
+        if is_reduced:
             reduced.add(tensor)
     for tensor, step in reversed(flow.defined.items()):
-        sources = set(filter(flow.is_inlined, step.reads))
+        sources = set(flow.inlined_in(step))
         passes_on = tensor in meeting and not reduces(step.body)
         for source in sources & reduced:
             terms = (other for other in sources & summed if flow.size(other.numel) > flow.size(source.numel))

@@ -22,6 +22,14 @@ def spaces_of(pieces):
     return list(dict.fromkeys(piece.space for piece in pieces if isinstance(piece, Site)))
 
 
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, device="meta", dtype=dtype)
+
+
+def regions(fn, *args):
+    return [space.program for space in spaces_of(searched(fn, args)[1])]
+
+
 def first_decision(space):
     plan = space.plans[0]
     return Decision(plan, tuple(stage.choices[0] for stage in plan.stages))

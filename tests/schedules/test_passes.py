@@ -9,8 +9,7 @@ from nautilus.ir.expr import Load, Reduce, walk
 from nautilus.ir.space import Site
 from nautilus.schedules import passes
 from nautilus.schedules.storage import planned_storage
-from tests.schedules.running import assert_every_family_matches, searched
-from tests.schedules.test_rereading import meta, regions
+from tests.schedules.running import assert_every_family_matches, meta, regions, searched
 
 TAILS = {
     "softmax_of_maxima": lambda y: y.amax(1).softmax(0),

@@ -8,15 +8,7 @@ from nautilus.frontend import trace
 from nautilus.ir.algebra import Definition
 from nautilus.ir.expr import Series, walk
 from nautilus.schedules import rereading, storage
-from tests.schedules.running import assert_every_family_matches, searched, spaces_of
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, device="meta", dtype=dtype)
-
-
-def regions(fn, *args):
-    return [space.program for space in spaces_of(searched(fn, args)[1])]
+from tests.schedules.running import assert_every_family_matches, meta, regions
 
 
 def scans_in(region):

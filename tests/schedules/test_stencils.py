@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from nautilus.schedules import stencils
-from tests.schedules.running import assert_every_family_matches
-from tests.schedules.test_rereading import meta, regions
+from tests.schedules.running import assert_every_family_matches, meta, regions
 
 
 def pooled_thrice(x):
