@@ -70,6 +70,15 @@ def test_every_target_has_a_schedule_of_its_own_size(target):
     assert stage.floor_us <= stage.choices[0].estimate_us
 
 
+def test_the_floor_of_a_split_pass_leaves_room_to_tune():
+    def pooled(x):
+        return torch.max_pool2d(torch.nn.functional.batch_norm(x, None, None, training=True), 3, 2, 1)
+
+    (space,) = spaces_of(searched(pooled, (torch.empty(64, 128, 128, 128, device="meta"),))[1])
+    split = [stage for plan in space.plans for stage in plan.stages if stage.choices[0].family.endswith("split")]
+    assert split and all(stage.floor_us < stage.choices[0].estimate_us for stage in split)
+
+
 def _centred_and_summed(x, weight):
     scaled = (x - x.mean(-1, keepdim=True)) * weight
     return scaled, (x * x).sum((0, 1))
