@@ -85,8 +85,11 @@ class _Monoid:
             self.results[member] = var = self.declare(member.op, body)
             self.carry(member.op, body, earlier(var), member.operands, True)
 
-    def centre(self, reducer: str, data: Expr, slack: float = 0.0) -> _Centre:
-        """Centre on the running maximum, minimum or mean. Until there is one the reference is 0, and nothing moves."""
+    def centre(self, reducer: str, data: Expr, slack: float = 0.0, hides_some: bool = False) -> _Centre:
+        """Centre on the running maximum, minimum or mean. Until there is one the reference is 0, and nothing moves.
+
+        A sum that `hides_some` of the data stays finite beside an infinite extreme, and then nothing moves either.
+        """
         state = self.declare(reducer, data, slack if self.lagging else 0.0)
         if reducer == "sum":
             count = self.declare("sum", const(1, data.dtype))
@@ -96,6 +99,7 @@ class _Monoid:
             nothing = identity(reducer, data.dtype)
             reference, before = where(apply("eq", state, nothing), 0, state), earlier(state)
             empty = apply("eq", before, nothing)
+            empty = empty | apply("eq", before, state) if hides_some else empty
         return _Centre(reducer, data, reference, where(empty, 0, before - reference))
 
 
@@ -188,10 +192,10 @@ class _Summand:
                 raise _NoRepair
             return self.monoid.centre(reducer, data)
         reducer = "max" if exponent_slope > 0 else "min"
-        if (reducer, data) not in states:
-            for mask in masks:
-                data = where(mask, data, identity(reducer, data.dtype))
-        return self.monoid.centre(reducer, data, HEADROOM / abs(exponent_slope))
+        shared = (reducer, data) in states
+        for mask in () if shared else masks:
+            data = where(mask, data, identity(reducer, data.dtype))
+        return self.monoid.centre(reducer, data, HEADROOM / abs(exponent_slope), hides_some=shared and bool(masks))
 
     def _abstract(self, expr: Expr, masks: tuple[Expr, ...]) -> tuple[sympy.Expr, bool]:
         """`expr` in sympy, and whether it holds a sum that is not centred. A product of two such would cancel."""

@@ -9,6 +9,7 @@ from nautilus.ir.build import Rewriter, apply, fresh_axis, load, reduce, substit
 from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Tensor, is_map, walk
 from nautilus.ir.ops import REDUCERS
 from nautilus.ir.sizes import Size, exact_quotient, normal
+from nautilus.schedules.ordered import ordered_axes
 from nautilus.schedules.products import is_contraction
 
 MOST_JOINED = 4  # elements, such as a sink or the newest key, that are taken apart from those they were joined to
@@ -50,7 +51,7 @@ def _fusing(body: Expr) -> set[Size]:
 
 
 def _taken_apart(flat: set[Size], node: Expr) -> Expr:
-    if not isinstance(node, Reduce) or REDUCERS[node.op].position:
+    if not isinstance(node, Reduce) or REDUCERS[node.op].position or node.axis in ordered_axes(node.body):
         return node
     by_rows = None if node.axis.size in flat else next(_by_rows(flat, node), None)
     return by_rows or next(_at_seam(node), node)

@@ -1,20 +1,15 @@
 """Which definitions of a large program are stored whatever the schedule, so that the regions between stay small."""
 
-from dataclasses import replace
-
-import torch
-
 from nautilus.ir.algebra import Call, Definition, Program, Step, Update, View
-from nautilus.ir.build import cast, widen
-from nautilus.ir.expr import Expr, Load, Reduce, Series, Tensor, is_map, reduces, walk
+from nautilus.ir.expr import Expr, Reduce, Series, Tensor, reduces, walk
 from nautilus.schedules.chains import cut_between_products
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced
 from nautilus.schedules.passes import cut_passed_reductions
 from nautilus.schedules.picks import needs_stored_sums
-from nautilus.schedules.products import stored_value
 from nautilus.schedules.rereading import cut_repeated_products, cut_scrambled_products
+from nautilus.schedules.rounding import round_what_must_agree
 from nautilus.schedules.rounds import cut_rounds
 from nautilus.schedules.sharing import SMALL, cut_shared_maps, cut_shared_products
 from nautilus.schedules.stencils import cut_stencils
@@ -31,7 +26,7 @@ def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
     for cut in (cut_between_products, cut_shared_products, *rereading, cut_shared_maps, cut_rounds, cut_stencils):
         cut(flow)
     _bound_sharing_no_product(flow)
-    _round_what_is_copied(flow)
+    round_what_must_agree(flow)
     return flow
 
 
@@ -44,26 +39,6 @@ def _bound_sharing_no_product(flow: Dataflow) -> None:
     if flow.stored != bounded:
         flow.stored -= bounded - before
         _bound_regions(flow)
-
-
-def _round_what_is_copied(flow: Dataflow) -> None:
-    """A 16-bit value may stay wider, but not beside a stored copy of it that is read: the two would differ."""
-    copying = [step for step in flow.steps if isinstance(step, Definition | Update) and step.tensor in flow.stored]
-    pending = [step.body for step in copying if step.tensor.dtype.itemsize == 2 and flow.users.get(step.tensor)]
-    seen, shared = set[Tensor](), set[Tensor]()
-    while pending:
-        value = stored_value(pending.pop())
-        if is_map(value, "where"):
-            pending += value.args[1:]
-        elif isinstance(value, Load) and flow.is_inlined(value.tensor) and value.tensor not in seen:
-            seen.add(value.tensor)
-            pending.append(flow.defined[value.tensor].body)
-            if len(flow.users[value.tensor]) > 1 and value.dtype in (torch.bfloat16, torch.float16):
-                shared.add(value.tensor)
-    for tensor in shared:
-        step = flow.defined[tensor]
-        rounded = replace(step, body=widen(cast(step.body, tensor.dtype)))
-        flow.defined[tensor] = flow.steps[flow.places[tensor]] = rounded
 
 
 def mutated_by(step: Step) -> list[Tensor]:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import nautilus
 from tests.hazards.harness import in_both_types, positions
 
 
@@ -213,3 +214,34 @@ def test_a_value_equals_a_stored_copy_of_itself(machine, draw):
 
     _, distance = machine.compile(fn)(draw.normal(1, 6, 40).repeat(3, 1, 1))
     assert not distance.any()
+
+
+THRESHOLDS = {
+    "topk": lambda y: y < y.topk(5).values[:, -1:],
+    "sort": lambda y: y.float() >= y.sort().values[:, 20:21].float(),
+    "magnitude": lambda y: y.abs() >= y.abs().topk(5).values[:, -1:],
+    "cummax": lambda y: y == y.cummax(-1).values[:, -1:],
+    "of_maxima": lambda y: y == y.amax(-1, keepdim=True).sort(0).values.amax(),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_a_threshold_that_is_picked_from_values_parts_them_as_in_eager(machine, draw, name):
+    def parted(x, scale):
+        return THRESHOLDS[name](x * scale)
+
+    args = draw.normal(30, 50), draw.normal(50)
+    assert torch.equal(machine.compile(parted)(*args), parted(*args))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16])
+def test_the_gradient_reaches_just_what_a_threshold_keeps(machine, draw):
+    def kept(x, scale):
+        y = x * scale
+        return y * (y >= y.median(-1, keepdim=True).values)
+
+    x, scale = draw.normal(30, 50).requires_grad_(), draw.normal(50)
+    compiled = nautilus.compile(kept, **machine.options)  # the median is left to PyTorch
+    ours, eager = (torch.autograd.grad(fn(x, scale).sum(), x)[0] for fn in (compiled, kept))
+    assert torch.equal(ours, eager)
