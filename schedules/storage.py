@@ -3,13 +3,13 @@
 from nautilus.ir.algebra import Call, Definition, Program, Step, Update, View
 from nautilus.ir.expr import Expr, Reduce, Series, Tensor, reduces, walk
 from nautilus.schedules.chains import cut_between_products
+from nautilus.schedules.copies import cut_compared_copies, round_what_must_agree
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced
 from nautilus.schedules.passes import cut_passed_reductions
 from nautilus.schedules.picks import needs_stored_sums
 from nautilus.schedules.rereading import cut_repeated_products, cut_scrambled_products
-from nautilus.schedules.rounding import round_what_must_agree
 from nautilus.schedules.rounds import cut_rounds
 from nautilus.schedules.sharing import SMALL, cut_shared_maps, cut_shared_products
 from nautilus.schedules.stencils import cut_stencils
@@ -22,6 +22,7 @@ MOST_READS_OF_A_SCAN = 256
 def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
     flow = Dataflow(program, readers_first(live_steps(program)))
     flow.stored |= stored
+    cut_compared_copies(flow)
     rereading = cut_repeated_products, cut_scrambled_products, cut_passed_reductions
     for cut in (cut_between_products, cut_shared_products, *rereading, cut_shared_maps, cut_rounds, cut_stencils):
         cut(flow)

@@ -24,6 +24,7 @@ from nautilus.ir.expr import (
 )
 from nautilus.ir.ops import holds_exactly
 from nautilus.ir.sizes import Size
+from nautilus.schedules.copies import cut_compared_copies
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction, stored_value
@@ -132,7 +133,7 @@ def expansion_of(joint: Joint, barred: frozenset[Tensor] = frozenset()) -> Expan
 def write_out(joint: Joint, for_good: bool = True) -> Joint:
     """`joint` with no expansive tensor left. Unless it is `for_good`, the result is only reasoned about."""
     compared = frozenset(t for step in joint.backward for t in compared_for_equality(step) if for_good)
-    expansion, peaks = expansion_of(joint, compared | _scrambled(joint)), _Peaks(joint)
+    expansion, peaks = expansion_of(joint, compared | _needed_whole(joint)), _Peaks(joint)
     sinks: set[Tensor] = set()
 
     def written(step: Step) -> Iterator[Step]:
@@ -152,11 +153,12 @@ def write_out(joint: Joint, for_good: bool = True) -> Joint:
     return _with_wide_exponents(joint.mapped(written, sinks))
 
 
-def _scrambled(joint: Joint) -> set[Tensor]:
-    """Products that are read in an order in which no tile could make them again."""
+def _needed_whole(joint: Joint) -> set[Tensor]:
+    """What is compared with its own elements, and products that are read in an order that suits no tile."""
     flow = Dataflow(Program("joint", (), (), (), joint.bucket), list(joint.steps))
     flow.stored.update(product for product in flow.products if not flow.is_expansive(product))
     before = set(flow.stored)
+    cut_compared_copies(flow)
     cut_scrambled_products(flow)
     return flow.stored - before
 

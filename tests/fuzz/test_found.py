@@ -119,6 +119,33 @@ KEPT = {
         dynamic=False,
         seed=0,
     ),
+    "a masked sum beside an infinite extreme": Program(
+        {
+            "x0": Input(shape=(64, 257), dtype=torch.float32, values="normal", layout="dense", seed=1374),
+            "x1": Input(shape=(), dtype=torch.int64, values=(-1, 259), layout="dense", seed=1375),
+        },
+        (
+            Step("t0", "x0.masked_fill(torch.arange(257, device=device) >= x1, -inf)", False),
+            Step("t1", "t0.amin(-1, keepdim=True) - t0", True),
+            Step("t2", "t1.exp().tril().triu(-32)", True),
+            Step("t3", "t2.sum(-1, keepdim=True)", True),
+        ),
+        ("t3",),
+        dynamic=False,
+        seed=1374,
+    ),
+    "a sum across the seam of a delayed scan": Program(
+        {"x0": Input(shape=(3, 64), dtype=torch.float32, values="ties", layout="dense", seed=333)},
+        (
+            Step("t0", "x0.cummax(-1).values", False),
+            Step("t1", "torch.cat([x0.narrow(-1, 0, 1), t0.narrow(-1, 0, 63)], -1)", False),
+            Step("t2", "t1.softmax(-2)", True),
+            Step("t3", "t2.sum(-1)", True),
+        ),
+        ("t3",),
+        dynamic=False,
+        seed=333,
+    ),
 }
 
 

@@ -245,3 +245,24 @@ def test_the_gradient_reaches_just_what_a_threshold_keeps(machine, draw):
     compiled = nautilus.compile(kept, **machine.options)  # the median is left to PyTorch
     ours, eager = (torch.autograd.grad(fn(x, scale).sum(), x)[0] for fn in (compiled, kept))
     assert torch.equal(ours, eager)
+
+
+RANKINGS = {
+    "label": lambda s, label: (s >= s.gather(1, label[:, None])).sum(1) - (s > s.gather(1, label[:, None])).sum(1),
+    "margin": lambda s, label: (s - s.gather(1, label[:, None]) == 0).sum(1),
+    "diagonal": lambda s, label: (s == s.diagonal()[:, None]).sum(1),
+    "column": lambda s, label: (s.abs() == s[:, 7:8].abs()).sum(1),
+    "topk": lambda s, label: (s >= s.topk(5).values[:, -1:]).sum(1),
+    "sort": lambda s, label: (s >= s.sort().values[:, 100:101]).sum(1),
+}
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("name", RANKINGS)
+def test_a_sum_equals_the_copy_of_it_that_is_picked_out(machine, draw, name, training):
+    def ranked(x, y, label):
+        s = x @ y.T
+        return RANKINGS[name](s, label), s.logsumexp(1) if training else None
+
+    args = draw.normal(200, 24).requires_grad_(training), draw.normal(260, 24), draw.integers(0, 260, 200)
+    assert torch.equal(machine.compile(ranked)(*args)[0], ranked(*args)[0])
