@@ -10,7 +10,7 @@ import torch
 
 from nautilus.ir.algebra import Definition, Update
 from nautilus.ir.build import cast, widen
-from nautilus.ir.expr import Const, Expr, Load, Reduce, Tensor, is_const, is_map, tensors_read, walk
+from nautilus.ir.expr import Const, Expr, Load, Reduce, Series, Tensor, is_const, is_map, reduces, tensors_read, walk
 from nautilus.schedules.dataflow import Dataflow
 from nautilus.schedules.products import stored_value
 
@@ -19,8 +19,12 @@ EXACT = {"cast", "bitcast", "where", "abs", "neg", "max", "min"}
 
 
 def cut_compared_copies(flow: Dataflow) -> None:
-    """A computed tensor is stored if both sides of a comparison are picked from it."""
+    """A computed tensor is stored if both sides of a comparison are picked from it.
+
+    Elementwise work is still done again beside its own maximum, since it has no order of adding to differ in.
+    """
     origins: dict[Tensor, set[Tensor]] = {}  # the computed tensors whose elements a definition may hold
+    summed = set[Tensor]()
 
     def picked_from(side: Expr) -> set[Tensor]:
         return set[Tensor]().union(*(origins.get(tensor, ()) for tensor in tensors_read(side)))
@@ -29,10 +33,15 @@ def cut_compared_copies(flow: Dataflow) -> None:
         nodes = list(walk(step.body))
         for left, right in filter(None, (_compared(flow, node) for node in nodes)):
             flow.stored |= picked_from(left) & picked_from(right)
-        if any(map(_computes, nodes)):
+        computing = list(filter(_computes, nodes))
+        if any(isinstance(node, Reduce | Series) for node in computing) or summed.intersection(flow.inlined_in(step)):
+            summed.add(tensor)
+        if computing or tensor.dtype == torch.bool:
             origins[tensor] = {tensor} if tensor.dtype.is_floating_point else set()
+        elif reduces(step.body):
+            origins[tensor] = {tensor} | (picked_from(step.body) & summed) if tensor.dtype.is_floating_point else set()
         else:
-            origins[tensor] = set() if tensor.dtype == torch.bool else picked_from(step.body)
+            origins[tensor] = picked_from(step.body)
 
 
 def _compared(flow: Dataflow, node: Expr) -> tuple[Expr, ...]:
@@ -52,7 +61,7 @@ def _computes(node: Expr) -> bool:
     """Whether it gives a real number that is not just one of its operands."""
     if not node.dtype.is_floating_point or isinstance(node, Load | Const):
         return False
-    return isinstance(node, Reduce) or getattr(node, "op", None) not in EXACT
+    return getattr(node, "op", None) not in EXACT
 
 
 def round_what_must_agree(flow: Dataflow) -> None:

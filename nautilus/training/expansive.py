@@ -132,8 +132,9 @@ def expansion_of(joint: Joint, barred: frozenset[Tensor] = frozenset()) -> Expan
 
 def write_out(joint: Joint, for_good: bool = True) -> Joint:
     """`joint` with no expansive tensor left. Unless it is `for_good`, the result is only reasoned about."""
-    compared = frozenset(t for step in joint.backward for t in compared_for_equality(step) if for_good)
-    expansion, peaks = expansion_of(joint, compared | _needed_whole(joint)), _Peaks(joint)
+    compared = frozenset(t for step in joint.backward for t in compared_for_equality(step))
+    expansion = expansion_of(joint, compared | _needed_whole(joint) if for_good else frozenset())
+    peaks = _Peaks(joint)
     sinks: set[Tensor] = set()
 
     def written(step: Step) -> Iterator[Step]:

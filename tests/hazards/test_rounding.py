@@ -250,6 +250,8 @@ def test_the_gradient_reaches_just_what_a_threshold_keeps(machine, draw):
 RANKINGS = {
     "label": lambda s, label: (s >= s.gather(1, label[:, None])).sum(1) - (s > s.gather(1, label[:, None])).sum(1),
     "margin": lambda s, label: (s - s.gather(1, label[:, None]) == 0).sum(1),
+    "largest": lambda s, label: s == s.amax(),
+    "mutual": lambda s, label: ((s == s.amax(0)) & (s == s.amax(1, keepdim=True))).sum(),
     "diagonal": lambda s, label: (s == s.diagonal()[:, None]).sum(1),
     "column": lambda s, label: (s.abs() == s[:, 7:8].abs()).sum(1),
     "topk": lambda s, label: (s >= s.topk(5).values[:, -1:]).sum(1),
