@@ -128,6 +128,8 @@ class _Summand:
         repair = derive(summand, tuple(self.shifts.items()), varying, parameters)
         if repair is None or not all(self._stays_in_range(c, basis) for c, basis in repair.finish):
             raise _NoRepair
+        if any(self._squares_gaps(basis) for basis, _ in repair.moved):
+            raise _NoRepair
         terms = {basis: self._product(basis, "g") for basis, _ in repair.moved}
         if rounded and self.operands:
             terms = {basis: widen(cast(term, self.operands)) for basis, term in terms.items()}
@@ -234,6 +236,12 @@ class _Summand:
             raise _NoRepair
         kept, has_sum = self._abstract(yes, (*masks, condition) if running else masks)
         return self._symbol("g" if running else "h", condition) * kept, has_sum
+
+    def _squares_gaps(self, basis: sympy.Expr) -> bool:
+        """Whether it is a power of the distance to an extreme. Its repair would turn an infinite sum into NaN."""
+        base, exponent = basis.as_base_exp()
+        gaps = (centre.data - centre.reference for centre in self.centres.values() if centre.reducer != "sum")
+        return exponent != 1 and any(gap is self.meanings.get(base) for gap in gaps)
 
     def _stays_in_range(self, coefficient: sympy.Expr, basis: sympy.Expr) -> bool:
         """Whether the sum can do without its late factors until the end."""

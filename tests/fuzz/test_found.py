@@ -146,6 +146,27 @@ KEPT = {
         dynamic=False,
         seed=333,
     ),
+    "a quotient by infinite squares around a maximum": Program(
+        {
+            "x0": Input(shape=(64, 257), dtype=torch.float32, values="hidden", layout="dense", seed=67),
+            "x1": Input(shape=(16,), dtype=torch.int64, values=(-64, 64), layout="transposed", seed=68),
+        },
+        (
+            Step("t0", "x0.amax(-1, keepdim=True)", False),
+            Step("t1", "x0 - t0", True),
+            Step("t2", "t1.square()", True),
+            Step("t3", "t2.sum(-1, keepdim=True)", True),
+            Step("t4", "t2 / (t3.abs() + 0.125)", True),
+            Step("t5", "t4[x1]", False),
+            Step("t6", "t5.narrow(-2, 0, 9)", False),
+            Step("t7", "15 - torch.arange(9, device=device)", False),
+            Step("t8", "t5.clone().index_copy_(-2, t7, t6)", False),
+            Step("t9", "t8.gather(-2, t8.argmax(-2, keepdim=True))", False),
+        ),
+        ("t9",),
+        dynamic=False,
+        seed=67,
+    ),
 }
 
 
