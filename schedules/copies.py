@@ -36,10 +36,13 @@ def cut_compared_copies(flow: Dataflow) -> None:
         computing = list(filter(_computes, nodes))
         if any(isinstance(node, Reduce | Series) for node in computing) or summed.intersection(flow.inlined_in(step)):
             summed.add(tensor)
-        if computing or tensor.dtype == torch.bool:
-            origins[tensor] = {tensor} if tensor.dtype.is_floating_point else set()
-        elif reduces(step.body):
-            origins[tensor] = {tensor} | (picked_from(step.body) & summed) if tensor.dtype.is_floating_point else set()
+        is_real = tensor.dtype.is_floating_point
+        if tensor.dtype == torch.bool or ((computing or reduces(step.body)) and not is_real):
+            origins[tensor] = set()
+        elif computing:
+            origins[tensor] = {tensor}
+        elif reduces(step.body):  # an extreme, which is one of its terms
+            origins[tensor] = {tensor} | (picked_from(step.body) & summed)
         else:
             origins[tensor] = picked_from(step.body)
 

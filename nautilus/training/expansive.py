@@ -132,9 +132,7 @@ def expansion_of(joint: Joint, barred: frozenset[Tensor] = frozenset()) -> Expan
 
 def write_out(joint: Joint, for_good: bool = True) -> Joint:
     """`joint` with no expansive tensor left. Unless it is `for_good`, the result is only reasoned about."""
-    compared = frozenset(t for step in joint.backward for t in compared_for_equality(step))
-    expansion = expansion_of(joint, compared | _needed_whole(joint) if for_good else frozenset())
-    peaks = _Peaks(joint)
+    expansion, peaks = expansion_of(joint, _needed_whole(joint) if for_good else frozenset()), _Peaks(joint)
     sinks: set[Tensor] = set()
 
     def written(step: Step) -> Iterator[Step]:
@@ -154,14 +152,14 @@ def write_out(joint: Joint, for_good: bool = True) -> Joint:
     return _with_wide_exponents(joint.mapped(written, sinks))
 
 
-def _needed_whole(joint: Joint) -> set[Tensor]:
+def _needed_whole(joint: Joint) -> frozenset[Tensor]:
     """What is compared with its own elements, and products that are read in an order that suits no tile."""
     flow = Dataflow(Program("joint", (), (), (), joint.bucket), list(joint.steps))
     flow.stored.update(product for product in flow.products if not flow.is_expansive(product))
     before = set(flow.stored)
     cut_compared_copies(flow)
     cut_scrambled_products(flow)
-    return flow.stored - before
+    return frozenset(flow.stored - before).union(*map(compared_for_equality, joint.backward))
 
 
 class _Peaks:
