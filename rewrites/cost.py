@@ -1,6 +1,5 @@
 """The work in a set of terms: each distinct node costs the product of the sizes of its free axes."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,7 +32,7 @@ def work(terms: Sequence[Expr], bucket: Bucket, beyond: Sequence[Expr] = ()) -> 
     """The work in `terms` that is not also in `beyond`."""
 
     def points(expr: Expr) -> int:
-        return math.prod(bucket.typical(axis.size) for axis in expr.free)
+        return bucket.volume(expr.free)
 
     nodes = set(walk(*terms)) - set(walk(*beyond))
     reductions = [node for node in nodes if isinstance(node, Reduce)]

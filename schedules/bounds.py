@@ -1,7 +1,6 @@
 """Lower bounds on time that hold for every tile size, by which whole families and cuts are dropped unbuilt."""
 
-import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from nautilus.ir.algebra import Program
 from nautilus.ir.expr import Axis, Expr, Reduce, Tensor, is_map, tensors_read, walk
@@ -13,19 +12,15 @@ from nautilus.schedules.nest import Nest
 from nautilus.schedules.products import multiplies_bytes, sides, stored_value
 
 
-def _volume(axes: Iterable[Axis], bucket: Bucket) -> float:
-    return math.prod(float(bucket.typical(axis.size)) for axis in axes)
-
-
 def memory_floor_us(stage: Program, nest: Nest, setting: Setting, share: float) -> float:
     """Each element that is touched moves once. Masks leave at least `share` of each reduction that they bound."""
     touched: dict[Tensor, float] = {}
     masks = _masks(nest)
     for tensor, offset in [*((f.tensor, f.offset) for f in nest.fetches), *((s.tensor, s.offset) for s in nest.stores)]:
-        elements = min(_volume(offset.free, stage.bucket), stage.bucket.typical(tensor.span))
+        elements: float = min(stage.bucket.volume(offset.free), stage.bucket.typical(tensor.span))
         # What a mask hides from one row, it may show to another that reads the same elements.
         hidden = (free for axis, free in masks if axis in offset.free)
-        if any(_volume(free - offset.free, stage.bucket) == 1 for free in hidden):
+        if any(stage.bucket.volume(free - offset.free) == 1 for free in hidden):
             elements *= share
         touched[tensor] = max(touched.get(tensor, 0), elements * tensor.dtype.itemsize)
     return sum(touched.values()) / setting.target.bytes_per_us
@@ -39,12 +34,12 @@ def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting
     target, points = setting.target, [axis for axis in nest.axes if axis not in tiled]
 
     def again(node: Expr) -> float:
-        return _volume((axis for axis in points if axis not in node.free), bucket)
+        return bucket.volume(axis for axis in points if axis not in node.free)
 
     arithmetic = traffic = 0.0
     distinct: dict[object, float] = {}  # products of the same tensors may turn out to be one tile
     for node in nest.reductions:
-        terms = _volume((*node.free, node.axis), bucket) * again(node)
+        terms = bucket.volume((*node.free, node.axis)) * again(node)
         if _on_tensor_cores(node, points):
             key = frozenset(tensors_read(node)), node.axis.size
             doubled = target.multiplies_fp8 and all(stored_value(s).dtype.itemsize == 1 for s in node.body.args)
@@ -55,7 +50,7 @@ def layout_floor_us(nest: Nest, tiled: Collection[Axis], bucket: Bucket, setting
     accesses = [*((f.tensor, f.offset) for f in nest.fetches), *((s.tensor, s.offset) for s in nest.stores)]
     for tensor, offset in accesses:
         width = SECTOR if contiguous_axis(offset) in points else tensor.dtype.itemsize
-        traffic = max(traffic, min(_volume(offset.free, bucket), bucket.typical(tensor.span)) * again(offset) * width)
+        traffic = max(traffic, min(bucket.volume(offset.free), bucket.typical(tensor.span)) * again(offset) * width)
     return EARLY_LAUNCH_US + share * max(sum(distinct.values()), arithmetic, traffic / target.cache_bytes_per_us)
 
 

@@ -1,6 +1,5 @@
 """Fusion cuts: the values inside a region that may be stored rather than recomputed, and the stages that result."""
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import torch
 
 from nautilus.ir.algebra import Definition, Program, Update
 from nautilus.ir.build import Rewriter, address, cast, fetch, load, widen
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
+from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, tensors_read, walk
 from nautilus.ir.sizes import Bucket, ceil_div, contiguous_strides
 from nautilus.ir.space import Variant
 from nautilus.schedules.canonical import canonical
@@ -24,7 +23,8 @@ Cut = tuple[Expr, ...]  # values over `axes_of` their shape, which are stored to
 class Cuts:
     """`candidates` are reductions, grouped if they could share a loop, and the computed operands of products.
 
-    Those in `aligning` only copy an operand into lines that the copy engine can load.
+    Those in `aligning` only copy an operand into lines that the copy engine can load. `operands` has those that a
+    product uses often, and `products` the products, unless they are larger than what they are made from.
     """
 
     def __init__(self, region: Program, variant: Variant) -> None:
@@ -33,6 +33,8 @@ class Cuts:
         self.steps = [replace(step, body=term) for step, term in zip(steps, variant.terms, strict=True)]
         self.types: dict[Expr, torch.dtype] = {}
         self.aligning: set[Cut] = set()
+        self.operands: set[Cut] = set()
+        self.products: set[Cut] = set()
         cuts: dict[Cut, None] = {}
         loops: dict[object, list[Reduce]] = {}
         means = {
@@ -45,7 +47,9 @@ class Cuts:
             for operand in node.body.args if product and is_map(node.body, "mul") else ():
                 if operand.free and (not isinstance(stored_value(operand), Load | Reduce) or _gathers(operand)):
                     exact = None if operand.dtype.is_floating_point else stored_value(operand).dtype
-                    cuts[self._offer(operand, narrow or exact),] = None
+                    cuts[cut := (self._offer(operand, narrow or exact),)] = None
+                    if _is_used_often(operand, node, region.bucket) and not _is_expansive(operand, region.bucket):
+                        self.operands.add(cut)
                 elif _is_worth_aligning(operand, node, region.bucket):
                     self.aligning.add((self._offer(operand, stored_value(operand).dtype),))
             if not node.free and any(isinstance(n, Reduce) and node.axis in n.free for n in walk(node.body)):
@@ -55,7 +59,9 @@ class Cuts:
             if node in means:  # stored without its normaliser, it would leave that to another pass
                 cuts[self._offer(means[node], narrow),] = None
             elif node not in variant.terms or (narrow and widened):
-                self._offer(node, narrow)
+                value = self._offer(node, narrow)
+                if product and not _is_expansive(node, region.bucket):
+                    self.products.add((value,))
                 loops.setdefault(node if product else (node.axis.size, node.free), []).append(node)
         for members in (members for alike in loops.values() for members in _passes(alike)):
             cuts[tuple(dict.fromkeys(canonical(member)[0] for member in members))] = None
@@ -91,10 +97,17 @@ class Cuts:
         return Tensor(name, shape, self.types[value], contiguous_strides(padded))
 
 
+def _is_used_often(operand: Expr, product: Reduce, bucket: Bucket) -> bool:
+    return bucket.volume(product.free - operand.free) >= FEWEST_USES
+
+
+def _is_expansive(value: Expr, bucket: Bucket) -> bool:
+    return bucket.volume(value.free) > sum(bucket.typical(tensor.numel) for tensor in tensors_read(value))
+
+
 def _is_worth_aligning(operand: Expr, product: Reduce, bucket: Bucket) -> bool:
     loaded = stored_value(operand)
-    uses = math.prod(bucket.typical(axis.size) for axis in product.free - operand.free)
-    if not isinstance(loaded, Load) or uses < FEWEST_USES:
+    if not isinstance(loaded, Load) or not _is_used_often(operand, product, bucket):
         return False
     return is_misaligned(fetch(loaded.tensor, *address(loaded.tensor, loaded.args)))
 

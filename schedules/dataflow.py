@@ -1,6 +1,5 @@
 """Who reads what in a program, where its matrix products are, and which tensors are stored so far."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -53,7 +52,7 @@ class Dataflow:
         return list(filter(self.is_inlined, step.reads))
 
     def volume(self, node: Expr) -> int:
-        return math.prod(self.size(axis.size) for axis in node.free)
+        return self.bucket.volume(node.free)
 
     def elements(self, held: Mapping[Tensor, set[Load]], nodes: Iterable[Expr]) -> set[Load]:
         """What `nodes` read of some unstored tensors. `held` has what one element of each definition reads of them."""

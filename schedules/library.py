@@ -6,7 +6,7 @@ from nautilus.ir.affine import linear
 from nautilus.ir.algebra import Call, Origin, View
 from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, Tensor, is_map
-from nautilus.ir.sizes import Bucket, Size, at_most, exact_quotient, product
+from nautilus.ir.sizes import Bucket, Size, at_most, exact_quotient
 from nautilus.ir.space import Choice, Setting
 from nautilus.ir.tile import HostStep
 from nautilus.schedules.cost import LAUNCH_US, MEMORY_LATENCY_US, MISALIGNED, is_misaligned
@@ -89,6 +89,6 @@ def library_choice(nest: Nest, bucket: Bucket, memory_us: float, setting: Settin
     slower: float = 1 if itemsize == 2 else 2 if setting.products == "tf32" and itemsize == 4 else 15
     slower = 0.5 if multiplies_bytes(total.body) else slower
     slower *= 1 + MISALIGNED * any(map(is_misaligned, nest.fetches))
-    flops = 2 * bucket.typical(product(axis.size for axis in (*total.free, total.axis)))
+    flops = 2 * bucket.volume((*total.free, total.axis))
     busy = max(flops * slower / target.matrix_flops_per_us, memory_us) / _SHARE_OF_PEAK
     return Choice(LIBRARY, {}, 2 * LAUNCH_US + 2 * MEMORY_LATENCY_US + busy)

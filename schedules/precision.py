@@ -1,10 +1,12 @@
-"""A long float32 product on the tensor cores, in parts: a·b = â·b̂ + (a − â)·b + â·(b − b̂).
+"""A large float32 product on the tensor cores, in parts: a·b = â·b̂ + (a − â)·b + â·(b − b̂).
 
-â is the leading 11 bits of a, so the first term is exact in TF32. The others are 2⁻¹⁰ of it, and make one bfloat16
-product of twice the length. The result is off by about 10⁻⁶, as a float32 sum of this many terms is.
+â is the leading 11 bits of a, so the first term is exact in TF32. The others are 2⁻¹⁰ of it.
+
+In a long sum they make one bfloat16 product of twice the length, which is stored. The result is off by about 10⁻⁶, as a
+float32 sum of this many terms is. Where the sum is short or the result large, all three make one TF32 product.
 """
 
-import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -12,83 +14,120 @@ import torch
 from nautilus.ir.algebra import Definition, Program, Update, axes_of
 from nautilus.ir.build import Rewriter, apply, const, fresh_axis, load, reduce, substitute, where, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
-from nautilus.ir.sizes import Bucket, exact_quotient
+from nautilus.ir.sizes import Size, exact_quotient
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.ordered import is_elementwise
 from nautilus.schedules.products import leading
 from nautilus.schedules.regions import Member, name_apart, region_of
 
-SHORTEST, NARROWEST, MOST_ELEMENTS = 1024, 256, 1 << 29  # the sum, each side of the result, and what is stored
+SHORTEST, SHORTEST_MIXED, NARROWEST = 32, 1024, 256  # the sum, the sum in two types, and each side of the result
+MOST_ELEMENTS = 1 << 29  # that are stored
 VECTOR = 4  # float32 elements to which the copy engine wants rows aligned
+HALF_A_PLACE = 1 << 12  # of TF32, in the bits of a float32
 
 
 def in_parts(stage: Program) -> list[Program] | None:
-    """Stages that do the same with each such product in parts: two for its operands, and one for its small terms."""
-    steps = [step for step in stage.steps if isinstance(step, Definition | Update)]
-    before: list[list[Member]] = []
-    replaced: dict[Expr, Expr] = {}
+    """Stages that do the same with each such product in parts, the first of which store the parts of its operands."""
+    parting = _Parting(stage)
+    last = [replace(step, body=parting.rewrite(step.body)) for step in parting.steps]
+    return [region_of(group, stage) for group in (*parting.before, last)] if parting.before else None
 
-    def parted(node: Expr) -> Expr | None:
-        if not _is_long_product(node, stage.bucket):
+
+class _Parting:
+    def __init__(self, stage: Program) -> None:
+        self.stage, self.steps = stage, [step for step in stage.steps if isinstance(step, Definition | Update)]
+        self.volume = stage.bucket.volume
+        self.before: list[list[Member]] = []
+        self.stored: dict[Expr, Tensor] = {}  # by their bodies, since products may have an operand in common
+        self.replaced: dict[Expr, Expr] = {}
+        self.rewrite = Rewriter(self._parted)
+
+    def _parted(self, node: Expr) -> Expr | None:
+        if not self._is_large_product(node):
             return None
         value, axes = canonical(node)
-        if value not in replaced:
-            assert isinstance(value, Reduce)
-            replaced[value] = _parts(value, name_apart(f"{stage.name}_{len(replaced)}", steps), before)
-        return substitute(replaced[value], dict(zip(in_order(value.free), axes, strict=True)))
+        assert isinstance(value, Reduce)
+        if value not in self.replaced:
+            operands, results = sum(self.volume(side.free) for side in value.body.args), self.volume(value.free)
+            is_long = self.volume([value.axis]) >= SHORTEST_MIXED and results <= 4 * operands
+            if (operands + results if is_long else 3 * operands) > MOST_ELEMENTS:
+                return None
+            self.replaced[value] = self._in_two_types(value) if is_long else self._in_tf32(value)
+        return substitute(self.replaced[value], dict(zip(in_order(value.free), axes, strict=True)))
 
-    rewrite = Rewriter(parted)
-    last = [replace(step, body=rewrite(step.body)) for step in steps]
-    return [region_of(group, stage) for group in (*before, last)] if before else None
+    def _is_large_product(self, node: Expr) -> bool:
+        if not (isinstance(node, Reduce) and node.op == "sum" and is_map(node.body, "mul")):
+            return False
+        left, right = node.body.args
+        return (
+            node.dtype == torch.float32
+            and node.operands is None
+            and all(node.axis in side.free and is_elementwise(side) for side in (left, right))
+            and any(isinstance(leaf, Load) and leaf.dtype == torch.float32 for leaf in walk(node))
+            and self.volume([node.axis]) >= SHORTEST
+            and min(self.volume(left.free - right.free), self.volume(right.free - left.free)) >= NARROWEST
+        )
+
+    def _in_two_types(self, product: Reduce) -> Expr:
+        axis, both, wholes, halves = product.axis, fresh_axis(2 * _padded(product.axis)), [], []
+        for place, side in enumerate(product.body.args):
+            shape, part, value = _spread(side, axis, 2)
+            chosen = where(apply("eq", part, place), value - leading(value), value if place else leading(value))
+            pairs = self._store("pairs", shape, torch.bfloat16, where(_is_ordinary(value), chosen, 0))
+            halves.append(widen(_read(pairs, side, axis, both)))
+            if not _lies_along(side, axis):
+                copy = self._store("copy", (*shape[:-2], 1, shape[-1]), torch.float32, value, beside=pairs)
+                side = load(copy, (*in_order(side.free - {axis}), const(0), axis))
+            wholes.append(leading(side))
+        axes, terms = in_order(product.free), reduce("sum", both, halves[0] * halves[1], torch.bfloat16)
+        small = self._store("small", [own.size for own in axes], torch.float32, terms)
+        return reduce("sum", axis, wholes[0] * wholes[1]) + load(small, axes)
+
+    def _in_tf32(self, product: Reduce) -> Expr:
+        """â is rounded to the nearest, which halves the rest. The small terms are added first."""
+        axis, thrice, operands = product.axis, fresh_axis(3 * _padded(product.axis)), []
+        for place, side in enumerate(product.body.args):
+            shape, part, value = _spread(side, axis, 3)
+            bits = apply("bitcast", value, dtype=torch.int32) + HALF_A_PLACE
+            nearest = leading(apply("bitcast", bits, dtype=torch.float32))
+            chosen = where(apply("eq", part, place), value - nearest, nearest)
+            body = where(_is_ordinary(value), chosen, where(apply("eq", part, 2), value, 0))
+            operands.append(leading(_read(self._store("parts", shape, torch.float32, body), side, axis, thrice)))
+        return reduce("sum", thrice, operands[0] * operands[1])
+
+    def _store(
+        self, role: str, shape: Iterable[Size], dtype: torch.dtype, body: Expr, beside: Tensor | None = None
+    ) -> Tensor:
+        if body not in self.stored:
+            name = name_apart(f"{self.stage.name}_{len(self.stored)}_{role}", self.steps)
+            self.stored[body] = Tensor.dense(name, shape, dtype)
+            group = next((group for group in self.before if group[0].tensor == beside), None)
+            if group is None:
+                self.before.append(group := [])
+            group.append(Definition(self.stored[body], body))
+        return self.stored[body]
 
 
-def _is_long_product(node: Expr, bucket: Bucket) -> bool:
-    if not (isinstance(node, Reduce) and node.op == "sum" and is_map(node.body, "mul")):
-        return False
-    left, right = node.body.args
-
-    def volume(axes: frozenset[Axis]) -> int:
-        return math.prod(bucket.typical(axis.size) for axis in axes)
-
-    operands = volume(left.free) + volume(right.free)
-    return (
-        node.dtype == torch.float32
-        and node.operands is None
-        and all(node.axis in side.free and is_elementwise(side) for side in (left, right))
-        and any(isinstance(leaf, Load) and leaf.dtype == torch.float32 for leaf in walk(node))
-        and bucket.typical(node.axis.size) >= SHORTEST
-        and min(volume(left.free - right.free), volume(right.free - left.free)) >= NARROWEST
-        and volume(node.free) <= 4 * operands
-        and operands + volume(node.free) <= MOST_ELEMENTS
-    )
+def _padded(axis: Axis) -> Size:
+    return VECTOR * ((axis.size + VECTOR - 1) // VECTOR) if isinstance(axis.size, int) else axis.size
 
 
-def _parts(product: Reduce, name: str, stages: list[list[Member]]) -> Expr:
-    """What stands for the product, given the `stages` that are added here."""
-    axis, length = product.axis, product.axis.size
-    padded = VECTOR * ((length + VECTOR - 1) // VECTOR) if isinstance(length, int) else length
-    both, wholes, halves = fresh_axis(2 * padded), [], []
-    for side, role in zip(product.body.args, ("left", "right"), strict=True):
-        others = in_order(side.free - {axis})
-        sizes = [other.size for other in others]
-        pairs = Tensor.dense(f"{name}_{role}_pairs", (*sizes, 2, padded), torch.bfloat16)
-        *rows, half, along = axes_of(pairs.shape)
-        value = where(along < length, substitute(side, dict(zip((*others, axis), (*rows, along), strict=True))), 0)
-        rest, partner = value - leading(value), value if role == "right" else leading(value)
-        # What bfloat16 cannot hold adds nothing, so that an infinity does not turn into NaN.
-        ordinary = apply("abs", value) <= torch.finfo(torch.bfloat16).max
-        chosen = where(apply("eq", half, int(role == "right")), rest, partner)
-        stages.append([Definition(pairs, where(ordinary, chosen, 0))])
-        halves.append(widen(load(pairs, (*others, both // padded, both % padded))))
-        if not _lies_along(side, axis):
-            copy = Tensor.dense(f"{name}_{role}", (*sizes, 1, padded), torch.float32)
-            stages[-1].append(Definition(copy, value))
-            side = load(copy, (*others, const(0), axis))
-        wholes.append(leading(side))
-    axes = in_order(product.free)
-    small = Tensor.dense(f"{name}_small", (own.size for own in axes), torch.float32)
-    stages.append([Definition(small, reduce("sum", both, halves[0] * halves[1], torch.bfloat16))])
-    return reduce("sum", axis, wholes[0] * wholes[1]) + load(small, axes)
+def _spread(side: Expr, axis: Axis, parts: int) -> tuple[tuple[Size, ...], Axis, Expr]:
+    """The shape in which an operand's parts lie along the sum, the axis that counts them, and the operand over it."""
+    others = in_order(side.free - {axis})
+    shape = (*(other.size for other in others), parts, _padded(axis))
+    *rows, part, along = axes_of(shape)
+    value = substitute(side, dict(zip((*others, axis), (*rows, along), strict=True)))
+    return shape, part, where(along < axis.size, value, 0)
+
+
+def _read(parts: Tensor, side: Expr, axis: Axis, along: Axis) -> Expr:
+    return load(parts, (*in_order(side.free - {axis}), along // _padded(axis), along % _padded(axis)))
+
+
+def _is_ordinary(value: Expr) -> Expr:
+    """What bfloat16 cannot hold has no small terms, so that an infinity does not turn into NaN."""
+    return apply("abs", value) <= torch.finfo(torch.bfloat16).max
 
 
 def _lies_along(operand: Expr, axis: Axis) -> bool:

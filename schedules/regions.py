@@ -10,7 +10,7 @@ from nautilus.ir.algebra import Call, Definition, Program, Update, View, axes_of
 from nautilus.ir.build import Rewriter, address, load, substitute, unflatten
 from nautilus.ir.expr import Axis, Const, Expr, Load, Reduce, Series, Tensor, walk
 from nautilus.ir.printer import show_program
-from nautilus.ir.sizes import Bucket, product
+from nautilus.ir.sizes import Bucket
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_elementwise, is_misplaced, ordered_axes
 from nautilus.schedules.picks import with_picks
@@ -99,12 +99,12 @@ def _gains_from_sharing(group: Sequence[Member], step: Member, bucket: Bucket) -
     if not _fit_together(group, step):
         return False
     theirs, mine = ({node for node in _nodes(side) if isinstance(node, Reduce)} for side in (group, [step]))
-    elements = max(bucket.typical(product(axis.size for axis in member.axes)) for member in (*group, step))
+    elements = max(bucket.volume(member.axes) for member in (*group, step))
     if not theirs and not mine and elements <= SMALL and all(span_of(other) == span_of(step) for other in group):
         return True  # it saves a launch
     # A long product that only has an operand in common with the rest is faster alone, where cuBLAS may take it.
-    terms = (product(axis.size for axis in node.body.free) for node in theirs | mine if is_contraction(node))
-    if theirs.isdisjoint(mine) and any(bucket.typical(count) >= LONG_PRODUCT for count in terms):
+    terms = (bucket.volume(node.body.free) for node in theirs | mine if is_contraction(node))
+    if theirs.isdisjoint(mine) and any(count >= LONG_PRODUCT for count in terms):
         return False
     return _have_in_common(group, step)
 

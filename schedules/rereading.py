@@ -1,6 +1,5 @@
 """Products that are stored because of how they are read: too often, or in an order that suits no tile."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -72,7 +71,7 @@ def _is_too_often(flow: Dataflow, product: Tensor, reads: int) -> bool:
 def _width(flow: Dataflow, element: Load, step: Definition) -> int:
     """Of the groups within one of a product's axes that `step` reduces, or 0 if there are none."""
     parts = (index.free.difference(step.axes) for index in element.args if not index.free.isdisjoint(step.axes))
-    return min((math.prod(flow.size(axis.size) for axis in part) for part in parts if part), default=0)
+    return min((flow.bucket.volume(part) for part in parts if part), default=0)
 
 
 def _passes_worth(flow: Dataflow, product: Tensor) -> float:

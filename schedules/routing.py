@@ -86,7 +86,7 @@ class _Router:
 
     def _repays(self, pick: Expr, within: frozenset[Axis]) -> bool:
         assert isinstance(pick.args[1], Const)
-        rows, each = (self.bucket.typical(product(axis.size for axis in axes)) for axes in (pick.free, within))
+        rows, each = map(self.bucket.volume, (pick.free, within))
         groups = max(pick.args[1].value, 1)
         picked = groups * (1 - (1 - 1 / groups) ** rows)
         return len(within) > 1 and bool((rows - picked) * each >= LEAST_SAVED)

@@ -1,8 +1,9 @@
 """The search over a region: which variant of its algebra, and where to cut it, by branch and bound."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Program
@@ -21,13 +22,24 @@ PLAN_SLACK, HANDICAP, TABLED = 1.3, 2.0, 0.8
 BULKY = 8  # times the results' elements: storing more than that has to be clearly faster
 
 
+class _Offer(NamedTuple):
+    variant: Variant
+    chosen: frozenset[Cut]
+    floor: float
+    excess: float
+
+    @property
+    def rank(self) -> tuple[float, float]:
+        return self.floor + self.excess, self.floor
+
+
 class _Search:
     def __init__(self, region: Program, variants: Sequence[Variant], setting: Setting, exhaustive: bool) -> None:
         self.region, self.setting, self.exhaustive = region, setting, exhaustive
         self.cuts = {variant: Cuts(region, variant) for variant in variants}
         self.stages: dict[object, StageSearch] = {}
         self.seen: set[tuple[StageSearch, ...]] = set()
-        self.frontier: list[tuple[float, Variant, frozenset[Cut], tuple[StageSearch, ...]]] = []
+        self.frontier: dict[tuple[StageSearch, ...], _Offer] = {}
         self.plans: dict[Plan, float] = {}  # each with the time by which it is ranked
         self.pruned: list[str] = []
 
@@ -36,24 +48,33 @@ class _Search:
             self.stages[program.steps] = StageSearch(program, self.setting, math.inf if self.exhaustive else SLACK)
         return self.stages[program.steps]
 
-    def offer(self, variant: Variant, chosen: frozenset[Cut]) -> None:
-        stages = list(map(self.stage, self.cuts[variant].stages(chosen)))
-        if tuple(stages) not in self.seen:
-            self.seen.add(tuple(stages))
-            self.frontier.append((sum(stage.floor_us for stage in stages), variant, chosen, tuple(stages)))
+    def offer(self, variant: Variant, chosen: frozenset[Cut], excess: float) -> None:
+        """A plan is expected to miss its floor by the `excess` of the best one that differs from it in one cut."""
+        stages = tuple(map(self.stage, self.cuts[variant].stages(chosen)))
+        if stages not in self.seen:
+            self.seen.add(stages)
+            self.frontier[stages] = _Offer(variant, chosen, sum(stage.floor_us for stage in stages), excess)
+        elif stages in self.frontier and excess < self.frontier[stages].excess:
+            self.frontier[stages] = self.frontier[stages]._replace(excess=excess)
 
     def name(self, variant: Variant, chosen: frozenset[Cut]) -> str:
         stored = [str(n) for n, cut in enumerate(self.cuts[variant].candidates) if cut in chosen]
         return variant.name + (f", storing {'+'.join(stored)}" if stored else "")
 
+    def seeds(self) -> Iterator[tuple[Variant, set[Cut]]]:
+        """Each variant as one stage, and the simplest with its products as plain as eager has them."""
+        for variant, cuts in self.cuts.items():
+            yield from ((variant, set()), (variant, cuts.aligning))
+        yield variant, cuts.aligning | cuts.operands
+        yield variant, cuts.aligning | cuts.operands | cuts.products
+
     def run(self) -> None:
-        for variant in self.cuts:
-            self.offer(variant, frozenset())
-            self.offer(variant, frozenset(self.cuts[variant].aligning))
+        for variant, stored in self.seeds():
+            self.offer(variant, frozenset(stored), -math.inf)
         best, searched = math.inf, 0
         while self.frontier:
-            self.frontier.sort(key=lambda entry: (entry[2] not in (set(), self.cuts[entry[1]].aligning), entry[0]))
-            floor, variant, chosen, stages = self.frontier.pop(0)
+            stages = min(self.frontier, key=lambda stages: self.frontier[stages].rank)
+            variant, chosen, floor, _ = self.frontier.pop(stages)
             name = self.name(variant, chosen)
             if not self.exhaustive and (floor > best or (self.plans and searched >= MOST_PLANS_SEARCHED)):
                 why = f"needs {floor:.3g} µs at least" if floor > best else "is past the bound on plans"
@@ -61,11 +82,11 @@ class _Search:
                 continue
             searched += 1
             estimate = self.consider(name, variant, stages)
-            # Cut further only where cutting has paid so far.
+            # One cut more or less is tried only where cutting has paid so far.
             if self.exhaustive or estimate <= PLAN_SLACK * best or not chosen:
                 for cut in self.cuts[variant].candidates:
-                    if cut not in chosen and (self.exhaustive or len(self.seen) < MOST_PLANS_BOUNDED):
-                        self.offer(variant, chosen | {cut})
+                    if self.exhaustive or len(self.seen) < MOST_PLANS_BOUNDED:
+                        self.offer(variant, chosen ^ {cut}, estimate - floor)
             best = min(best, estimate)
         for plan, tabled in self.staged("with tables of its masks", with_tables, 1):
             # What data hides is a guess, so the plan without tables stays in the race.
@@ -76,14 +97,16 @@ class _Search:
                 self.plans[parted] = self.plans[plan] * parted.estimate_us / plan.estimate_us
 
     def staged(self, how: str, divide: Callable[[Program], list[Program] | None], most: int) -> list[tuple[Plan, Plan]]:
-        """The best plans, each beside itself with more stages, which store no more than it reads and writes."""
-        found = []
-        for plan in sorted(self.plans, key=self.plans.__getitem__)[:most]:
+        """The best plans that can be divided, each beside itself with more stages."""
+        found: list[tuple[Plan, Plan]] = []
+        for plan in sorted(self.plans, key=self.plans.__getitem__):
             programs = [part for stage in plan.stages for part in divide(stage.program) or [stage.program]]
             if len(programs) > len(plan.stages):
                 with suppress(Unsupported):
                     stages = tuple(self.stage(program).stage for program in programs)
                     found.append((plan, Plan(f"{plan.name}, {how}", stages, plan.rewrites)))
+            if len(found) == most:
+                break
         return found
 
     def consider(self, name: str, variant: Variant, stages: tuple[StageSearch, ...]) -> float:
@@ -104,7 +127,8 @@ class _Search:
         handicaps: float = is_expansive(plan, self.region) + (self.setting.backend == "cuda" and "cuda" not in backends)
         handicaps += 0.5 * (_stored(plan, self.region) > BULKY * _elements(self.region.outputs, self.region) > 0)
         # Of plans that the model can hardly tell apart, the earlier variant and the fewer stages come first.
-        self.plans[plan] = plan.estimate_us * HANDICAP**handicaps * (1 + 0.01 * len(self.plans))
+        lateness = list(self.cuts).index(variant) + len(stages) - 1
+        self.plans[plan] = plan.estimate_us * HANDICAP**handicaps * (1 + 0.01 * lateness)
         return self.plans[plan]
 
 

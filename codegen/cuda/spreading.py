@@ -1,6 +1,5 @@
 """Spreading the axes of a one-warp tile over lanes and registers, so that the heaviest accesses are wide."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -31,9 +30,7 @@ def _accesses(forms: Forms, bucket: Bucket) -> Iterator[tuple[Axis | None, _Acce
             access = statement if isinstance(statement, Store) else expr
             if isinstance(access, Fetch | Store):
                 width = access.tensor.dtype.itemsize
-                size = min(
-                    math.prod(bucket.typical(a.size) for a in access.offset.free), bucket.typical(access.tensor.span)
-                )
+                size = min(bucket.volume(access.offset.free), bucket.typical(access.tensor.span))
                 yield contiguous_axis(access.offset), _Access(size * width, _bits(WIDEST_ACCESS // width), form)
 
 

@@ -1,6 +1,5 @@
 """The report as one web page that loads nothing and runs no script."""
 
-import math
 from collections.abc import Sequence
 from html import escape
 
@@ -65,7 +64,7 @@ def _work(space: Space) -> tuple[float, float]:
     nodes = list(walk(*(step.body for step in program.steps if isinstance(step, Definition | Update))))
     products = {node.args[0] for node in nodes if is_product_sum(node)}
     counted = [node for node in nodes if isinstance(node, Map) and node.dtype.is_floating_point and node.op != "cast"]
-    operations = sum((1 + (n in products)) * math.prod(program.bucket.typical(a.size) for a in n.free) for n in counted)
+    operations = sum((1 + (n in products)) * program.bucket.volume(n.free) for n in counted)
     tensors = [value for value in (*program.inputs, *program.outputs) if isinstance(value, Tensor)]
     return operations, sum(program.bucket.typical(tensor.numel) * tensor.dtype.itemsize for tensor in tensors)
 

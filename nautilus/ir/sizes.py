@@ -1,9 +1,10 @@
 """Sizes: plain integers where they are known, sympy expressions where they are not."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Protocol, TypeAlias
 
 import sympy
 
@@ -69,6 +70,11 @@ def power_of_two_above(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
+class Sized(Protocol):
+    @property
+    def size(self) -> Size: ...
+
+
 @dataclass(frozen=True)
 class Bucket:
     """The sizes that one schedule serves: tuned at `hints`, and right up to each hint's next power of two."""
@@ -77,6 +83,10 @@ class Bucket:
 
     def typical(self, size: Size) -> int:
         return size if isinstance(size, int) else int(size.xreplace(self.hints))
+
+    def volume(self, axes: Iterable[Sized]) -> int:
+        """The typical number of points that some axes span."""
+        return math.prod(self.typical(axis.size) for axis in axes)
 
     def limit(self, symbol: sympy.Symbol) -> int:
         """The largest magnitude that the symbol may take."""

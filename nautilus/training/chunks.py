@@ -41,7 +41,7 @@ def cut_into_chunks(joint: Joint) -> Joint:
     for step in joint.backward:
         if isinstance(step, Definition) and step.tensor in joint.sinks and isinstance(total := step.body, Reduce):
             for shared, other in (total.body.args, total.body.args[::-1]) if is_map(total.body, "mul") else ():
-                width = joint.bucket.typical(product(axis.size for axis in other.free - shared.free))
+                width = joint.bucket.volume(other.free - shared.free)
                 if (
                     total.op == "sum"
                     and reduces(shared)

@@ -119,7 +119,7 @@ class _Tidier:
 
     def _hoisting(self, term: Expr, sink: Definition) -> Expr:
         def points(node: Expr) -> int:
-            return math.prod(self._joint.bucket.typical(axis.size) for axis in node.free)
+            return self._joint.bucket.volume(node.free)
 
         def hoisted(node: Expr) -> Expr | None:
             if isinstance(node, Reduce | Load):

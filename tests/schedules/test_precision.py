@@ -1,4 +1,4 @@
-"""Long float32 products in parts."""
+"""Large float32 products in parts."""
 
 from dataclasses import replace
 
@@ -55,25 +55,29 @@ def ordered(schedule, args):
     return [args["xw".index(value.name)] for value in schedule.inputs]
 
 
-@pytest.fixture(autouse=True)
-def small_products_too(monkeypatch):
+@pytest.fixture(params=[(100, 3e-6), (1024, 4e-7)], ids=["two_types", "tf32"])
+def error(request, monkeypatch):
+    """The bound for each form, which small products then take too."""
+    shortest, bound = request.param
     monkeypatch.setattr(precision, "NARROWEST", 16)
-    monkeypatch.setattr(precision, "SHORTEST", 100)
+    monkeypatch.setattr(precision, "SHORTEST_MIXED", shortest)
+    return bound
 
 
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_it_is_near_float32(name, runner):
+def test_it_is_near_float32(name, runner, error):
     (fn, shapes), (backend, load) = FUNCTIONS[name], RUNNERS[runner]
     args = drawn(shapes)
     schedule = in_parts(fn, args, backend)
     assert backend == "triton" or any(
         "tf32.tf32" in codegen.kernel_source(k, schedule.bucket) for k in schedule.kernels
     )
-    assert errors(load(schedule)(*ordered(schedule, args)), [fn(*(arg.double() for arg in args))])[0] < 3e-6
+    assert errors(load(schedule)(*ordered(schedule, args)), [fn(*(arg.double() for arg in args))])[0] < error
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("error")
 @pytest.mark.parametrize("backend", ["triton", "cuda"])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_it_is_near_float32_on_the_gpu(name, backend):
@@ -84,6 +88,7 @@ def test_it_is_near_float32_on_the_gpu(name, backend):
     assert errors(got, [fn(*(arg.double() for arg in args))])[0] < 3e-6
 
 
+@pytest.mark.usefixtures("error")
 def test_infinities_and_extreme_scales_survive():
     x, w = drawn([(20, 256), (24, 256)])
     scales = torch.logspace(-25, 25, 256)
@@ -102,3 +107,27 @@ def test_a_large_layer_is_done_in_parts_unless_tf32_is_allowed():
         assert len(nautilus.explain(FUNCTIONS["linear"][0], *args, target="sm_90a").kernels) == 1
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows", "depth"),
+    [
+        (lambda x, w: F.layer_norm(x, x.shape[-1:]) @ w.T, 8192, 768),
+        (lambda x, w: F.normalize(x) @ F.normalize(w).T, 4096, 4096),
+        (lambda x, w: (x @ w.T).logsumexp(-1), 32768, 512),
+    ],
+    ids=["short_sum", "reduced_operands", "large_result"],
+)
+def test_other_large_products_are_done_in_parts_too(fn, rows, depth):
+    _, pieces = searched(fn, [torch.empty(rows, depth, device="meta") for _ in "xw"], "auto")
+    assert any(space.plans[0].name.endswith("in parts") for space in spaces_of(pieces))
+
+
+@pytest.mark.usefixtures("error")
+def test_a_shared_operand_is_parted_once():
+    x, w = drawn([(40, 128), (64, 128)])
+    _, pieces = searched(lambda x, w: F.silu(x @ w[:32].T) * (x @ w[32:].T), [x, w], "cuda")
+    (space,) = spaces_of(pieces)
+    readers = [{value.name for value in part.inputs} for part in precision.in_parts(space.program)[:-1]]
+    assert readers.count({"x"}) == 1
+    assert readers.count({"w"}) == 2

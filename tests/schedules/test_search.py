@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks import further, held_out, suite
 from benchmarks.workload import Draw
@@ -14,7 +15,15 @@ from nautilus.schedules import crossing
 from nautilus.schedules.search import explore
 from nautilus.schedules.targets import DEFAULT, TARGETS
 from tests.schedules.picking import unpruned
-from tests.schedules.running import assert_every_family_matches, best_schedule, every_family, run, searched, spaces_of
+from tests.schedules.running import (
+    assert_every_family_matches,
+    best_schedule,
+    every_family,
+    meta,
+    run,
+    searched,
+    spaces_of,
+)
 
 FORWARD = {name: w for name, w in (suite.WORKLOADS | further.WORKLOADS | held_out.WORKLOADS).items() if not w.backward}
 MORE_LAUNCHES = {"jensen_shannon": 4}  # it has no repair, and each of its two passes is split
@@ -114,3 +123,22 @@ def test_a_wide_weighted_mean_rounds_its_weights_alike_in_every_layout(length):
     for choice in families.values():
         (mean,) = run(link(program, pieces, {space: Decision(plan, (choice,))}), attention, args)
         assert float((mean - 50).abs().max()) < 1e-4, choice.family
+
+
+def normed(x, weight):
+    return F.linear(F.layer_norm(x, x.shape[-1:]).bfloat16(), weight.bfloat16())
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda x, w: F.gelu(normed(x, w)), [(8192, 768), (2304, 768)]),
+        (lambda x, w, v: F.silu(normed(x, w)) * normed(x, v), [(4096, 4096)] * 3),
+    ],
+    ids=["one_product", "gated"],
+)
+def test_under_autocast_a_product_reads_stored_operands(fn, shapes):
+    """Storing only one of them gains little, so the plan lies several cuts from the fused one."""
+    _, pieces = searched(fn, [meta(*shape, dtype=torch.float32) for shape in shapes], "auto")
+    (space,) = spaces_of(pieces)
+    assert {value.dtype for value in space.plans[0].stages[-1].program.inputs} == {torch.bfloat16}
