@@ -33,7 +33,7 @@ def cut_compared_copies(flow: Dataflow) -> None:
         nodes = list(walk(step.body))
         for left, right in filter(None, (_compared(flow, node) for node in nodes)):
             flow.stored |= picked_from(left) & picked_from(right)
-        computing = list(filter(_computes, nodes))
+        computing = list(filter(computes, nodes))
         if any(isinstance(node, Reduce | Series) for node in computing) or summed.intersection(flow.inlined_in(step)):
             summed.add(tensor)
         is_real = tensor.dtype.is_floating_point
@@ -60,7 +60,7 @@ def _compared(flow: Dataflow, node: Expr) -> tuple[Expr, ...]:
     return ()
 
 
-def _computes(node: Expr) -> bool:
+def computes(node: Expr) -> bool:
     """Whether it gives a real number that is not just one of its operands."""
     if not node.dtype.is_floating_point or isinstance(node, Load | Const):
         return False

@@ -15,22 +15,26 @@ from nautilus.ir.algebra import Definition, Program, Update, axes_of
 from nautilus.ir.build import Rewriter, apply, const, fresh_axis, load, reduce, substitute, where, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
 from nautilus.ir.sizes import Size, exact_quotient
+from nautilus.ir.target import Target
 from nautilus.schedules.canonical import canonical
+from nautilus.schedules.copies import computes
 from nautilus.schedules.ordered import is_elementwise
 from nautilus.schedules.products import leading
 from nautilus.schedules.regions import Member, name_apart, region_of
 
 SHORTEST, SHORTEST_MIXED, NARROWEST = 32, 1024, 256  # the sum, the sum in two types, and each side of the result
-MOST_ELEMENTS = 1 << 29  # that are stored
+SHARE_OF_MEMORY = 0.1  # the most that parts take
 VECTOR = 4  # float32 elements to which the copy engine wants rows aligned
 HALF_A_PLACE = 1 << 12  # of TF32, in the bits of a float32
 
 
-def in_parts(stage: Program) -> list[Program] | None:
+def in_parts(stage: Program, target: Target) -> list[Program] | None:
     """Stages that do the same with each such product in parts, the first of which store the parts of its operands."""
     parting = _Parting(stage)
     last = [replace(step, body=parting.rewrite(step.body)) for step in parting.steps]
-    return [region_of(group, stage) for group in (*parting.before, last)] if parting.before else None
+    stored = sum(stage.bucket.typical(tensor.numel) * tensor.dtype.itemsize for tensor in parting.stored.values())
+    fits = 0 < stored <= SHARE_OF_MEMORY * target.memory_bytes
+    return [region_of(group, stage) for group in (*parting.before, last)] if fits else None
 
 
 class _Parting:
@@ -50,9 +54,8 @@ class _Parting:
         if value not in self.replaced:
             operands, results = sum(self.volume(side.free) for side in value.body.args), self.volume(value.free)
             is_long = self.volume([value.axis]) >= SHORTEST_MIXED and results <= 4 * operands
-            if (operands + results if is_long else 3 * operands) > MOST_ELEMENTS:
-                return None
-            self.replaced[value] = self._in_two_types(value) if is_long else self._in_tf32(value)
+            sides = [self._settled(side, value.axis) for side in value.body.args]
+            self.replaced[value] = (self._in_two_types if is_long else self._in_tf32)(sides, value.axis)
         return substitute(self.replaced[value], dict(zip(in_order(value.free), axes, strict=True)))
 
     def _is_large_product(self, node: Expr) -> bool:
@@ -68,25 +71,32 @@ class _Parting:
             and min(self.volume(left.free - right.free), self.volume(right.free - left.free)) >= NARROWEST
         )
 
-    def _in_two_types(self, product: Reduce) -> Expr:
-        axis, both, wholes, halves = product.axis, fresh_axis(2 * _padded(product.axis)), [], []
-        for place, side in enumerate(product.body.args):
+    def _settled(self, side: Expr, axis: Axis) -> Expr:
+        """A computed operand is stored first. A change in its last bit can move 2⁻¹⁰ of it from one part to another."""
+        return self._copied(side, axis) if any(map(computes, walk(side))) else side
+
+    def _copied(self, side: Expr, axis: Axis, beside: Tensor | None = None) -> Expr:
+        shape, _, value = _spread(side, axis, 1)
+        copy = self._store("copy", shape, torch.float32, value, beside)
+        return load(copy, (*in_order(side.free - {axis}), const(0), axis))
+
+    def _in_two_types(self, sides: list[Expr], axis: Axis) -> Expr:
+        both, wholes, halves = fresh_axis(2 * _padded(axis)), [], []
+        for place, side in enumerate(sides):
             shape, part, value = _spread(side, axis, 2)
             chosen = where(apply("eq", part, place), value - leading(value), value if place else leading(value))
             pairs = self._store("pairs", shape, torch.bfloat16, where(_is_ordinary(value), chosen, 0))
             halves.append(widen(_read(pairs, side, axis, both)))
-            if not _lies_along(side, axis):
-                copy = self._store("copy", (*shape[:-2], 1, shape[-1]), torch.float32, value, beside=pairs)
-                side = load(copy, (*in_order(side.free - {axis}), const(0), axis))
-            wholes.append(leading(side))
-        axes, terms = in_order(product.free), reduce("sum", both, halves[0] * halves[1], torch.bfloat16)
+            wholes.append(leading(side if _lies_along(side, axis) else self._copied(side, axis, beside=pairs)))
+        terms = reduce("sum", both, halves[0] * halves[1], torch.bfloat16)
+        axes = in_order(terms.free)
         small = self._store("small", [own.size for own in axes], torch.float32, terms)
         return reduce("sum", axis, wholes[0] * wholes[1]) + load(small, axes)
 
-    def _in_tf32(self, product: Reduce) -> Expr:
+    def _in_tf32(self, sides: list[Expr], axis: Axis) -> Expr:
         """â is rounded to the nearest, which halves the rest. The small terms are added first."""
-        axis, thrice, operands = product.axis, fresh_axis(3 * _padded(product.axis)), []
-        for place, side in enumerate(product.body.args):
+        thrice, operands = fresh_axis(3 * _padded(axis)), []
+        for place, side in enumerate(sides):
             shape, part, value = _spread(side, axis, 3)
             bits = apply("bitcast", value, dtype=torch.int32) + HALF_A_PLACE
             nearest = leading(apply("bitcast", bits, dtype=torch.float32))

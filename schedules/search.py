@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from nautilus.errors import Unsupported
@@ -93,7 +94,9 @@ class _Search:
             if tabled.estimate_us < TABLED * plan.estimate_us:
                 self.plans[tabled] = TABLED * self.plans[plan]
         if self.setting.products == "ieee" and self.setting.parts:
-            for plan, parted in self.staged("in parts", in_parts, MOST_PLANS_IN_PARTS):
+            for plan, parted in self.staged(
+                "in parts", partial(in_parts, target=self.setting.target), MOST_PLANS_IN_PARTS
+            ):
                 self.plans[parted] = self.plans[plan] * parted.estimate_us / plan.estimate_us
 
     def staged(self, how: str, divide: Callable[[Program], list[Program] | None], most: int) -> list[tuple[Plan, Plan]]:

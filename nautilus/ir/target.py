@@ -18,6 +18,7 @@ class Target:
     cycles_per_us: float
     has_tma: bool
     matrix_rows: int  # the rows of one tensor-core instruction at full rate
+    memory_bytes: int
     registers: int = 65536  # in one processor
 
     @property

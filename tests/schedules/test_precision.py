@@ -15,7 +15,7 @@ from nautilus.ir.link import link
 from nautilus.ir.space import Decision, Plan, Setting
 from nautilus.schedules import precision
 from nautilus.schedules.stage import StageSearch
-from nautilus.schedules.targets import DEFAULT
+from nautilus.schedules.targets import DEFAULT, TARGETS
 from tests.cuda.emulation import emulated
 from tests.schedules.picking import interpreted, tile_sum
 from tests.schedules.running import searched, spaces_of
@@ -35,7 +35,7 @@ RUNNERS = {
 def in_parts(fn, args, backend):
     program, pieces = searched(fn, args, backend)
     (space,) = spaces_of(pieces)
-    programs = precision.in_parts(space.program)
+    programs = precision.in_parts(space.program, DEFAULT)
     stages = tuple(StageSearch(part, Setting(DEFAULT, backend), float("inf")).stage for part in programs)
 
     def chosen(stage):
@@ -128,6 +128,21 @@ def test_a_shared_operand_is_parted_once():
     x, w = drawn([(40, 128), (64, 128)])
     _, pieces = searched(lambda x, w: F.silu(x @ w[:32].T) * (x @ w[32:].T), [x, w], "cuda")
     (space,) = spaces_of(pieces)
-    readers = [{value.name for value in part.inputs} for part in precision.in_parts(space.program)[:-1]]
+    readers = [{value.name for value in part.inputs} for part in precision.in_parts(space.program, DEFAULT)[:-1]]
     assert readers.count({"x"}) == 1
     assert readers.count({"w"}) == 2
+
+
+def test_parts_take_no_more_than_a_share_of_the_card():
+    _, pieces = searched(lambda x, w: x @ w.T, [torch.empty(16384, 16384, device="meta") for _ in "xw"], "auto")
+    (space,) = spaces_of(pieces)
+    assert precision.in_parts(space.program, TARGETS["sm_90a"])
+    assert not precision.in_parts(space.program, TARGETS["sm_89"])
+
+
+@pytest.mark.usefixtures("error")
+def test_all_parts_of_a_computed_operand_come_from_one_copy():
+    _, pieces = searched(lambda x, w: x.tanh() @ w.T, drawn([(40, 128), (32, 128)]), "cuda")
+    copying, *later = precision.in_parts(spaces_of(pieces)[0].program, DEFAULT)
+    assert [tensor.numel for tensor in copying.outputs] == [40 * 128]
+    assert "x" not in {value.name for stage in later for value in stage.inputs}
