@@ -210,7 +210,7 @@ class _Lowering:
             start = apply("min", apply("max", self._extreme("min", seen.visible.first), 0), stop) // tile * tile
         if seen.visible.last:
             stop = apply("max", apply("min", self._extreme("max", seen.visible.last), stop - 1) + 1, 0)
-        start, stop = self._own_share(axis, start, stop)
+        start, stop = self._own_share(axis, where(seen.lifted, 0, start), where(seen.lifted, const(axis.size), stop))
         start, stop = name(start, f"{axis.name}_first"), name(stop, f"{axis.name}_stop")
         ragged = self.value(Inside(axis)) is not TRUE
         if not self.knobs.get("peel") or fold not in self.family.peelable or not (ragged or seen.clear.bounded):

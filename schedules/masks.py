@@ -55,12 +55,16 @@ EVERYWHERE = Interval(exact=True)
 
 @dataclass(frozen=True)
 class Visibility:
-    """Outside `visible` a fold's steps change nothing, nor do they unless `needed`. Inside `clear`, `facts` hold."""
+    """Outside `visible` a fold's steps change nothing, nor do they unless `needed`. Inside `clear`, `facts` hold.
+
+    Where the scalar `lifted` holds, as it seldom does, the whole axis is visible.
+    """
 
     visible: Interval
     clear: Interval
     facts: Mapping[Expr, Expr]
     needed: Expr
+    lifted: Expr = FALSE
 
 
 def _at_least(value: Expr, bound: Expr, axis: Axis) -> Interval:
@@ -176,7 +180,10 @@ def visibility(graph: Graph, fold: Fold, by_lanes: bool) -> Visibility:
     def bounds(condition: Expr) -> Interval:
         return interval(condition, axis) if by_lanes or not _reads_tiles(condition, graph) else Interval()
 
-    required = [list(filter(_is_cheap, _requirements(graph.steps[state.var], axis))) for state in fold.states]
+    steps = [graph.steps[state.var] for state in fold.states]
+    alternatives = (arg for node in walk(*steps) if is_map(node, "or") for arg in node.args)
+    flags: dict[Expr, Expr] = {arg: FALSE for arg in alternatives if isinstance(arg, Fetch) and not arg.free}
+    required = [list(filter(_is_cheap, _requirements(replace(step, flags), axis))) for step in steps]
     visible: Interval | None = None
     for conditions in required:
         own = EVERYWHERE
@@ -193,7 +200,8 @@ def visibility(graph: Graph, fold: Fold, by_lanes: bool) -> Visibility:
     visible = visible or EVERYWHERE
     if wanted := _block_mask(graph):
         visible &= Interval(last=where(wanted, const(axis.size - 1), -1))
-    return Visibility(visible, clear, facts, needed)
+    lifted = joined("or", flags, FALSE)
+    return Visibility(visible, clear, facts, needed | lifted, lifted)
 
 
 def _block_mask(graph: Graph) -> Expr | None:

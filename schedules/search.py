@@ -11,6 +11,7 @@ from nautilus.ir.algebra import Program
 from nautilus.ir.expr import Tensor
 from nautilus.ir.space import Plan, Setting, Space, Variant
 from nautilus.schedules.cuts import Cut, Cuts
+from nautilus.schedules.fills import with_fills_hidden
 from nautilus.schedules.library import LIBRARY
 from nautilus.schedules.precision import in_parts
 from nautilus.schedules.regions import region_key
@@ -19,7 +20,7 @@ from nautilus.schedules.tables import with_tables
 from nautilus.schedules.twins import are_parted
 
 MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT, MOST_PLANS_IN_PARTS = 10, 60, 4, 2
-PLAN_SLACK, HANDICAP, TABLED = 1.3, 2.0, 0.8
+PLAN_SLACK, HANDICAP, HIDING = 1.3, 2.0, 0.8
 BULKY = 8  # times the results' elements: storing more than that has to be clearly faster
 
 
@@ -89,22 +90,26 @@ class _Search:
                     if self.exhaustive or len(self.seen) < MOST_PLANS_BOUNDED:
                         self.offer(variant, chosen ^ {cut}, estimate - floor)
             best = min(best, estimate)
-        for plan, tabled in self.staged("with tables of its masks", with_tables, 1):
-            # What data hides is a guess, so the plan without tables stays in the race.
-            if tabled.estimate_us < TABLED * plan.estimate_us:
-                self.plans[tabled] = TABLED * self.plans[plan]
+        self.guess("with tables of its masks", with_tables)
+        self.guess("with its fills hidden", with_fills_hidden)
         if self.setting.products == "ieee" and self.setting.parts:
             for plan, parted in self.staged(
                 "in parts", partial(in_parts, target=self.setting.target), MOST_PLANS_IN_PARTS
             ):
                 self.plans[parted] = self.plans[plan] * parted.estimate_us / plan.estimate_us
 
+    def guess(self, how: str, divide: Callable[[Program], list[Program] | None]) -> None:
+        """What data hides is a guess, so the plan that hides less stays in the race."""
+        for plan, divided in self.staged(how, divide, 1):
+            if divided.estimate_us < HIDING * plan.estimate_us:
+                self.plans[divided] = HIDING * self.plans[plan]
+
     def staged(self, how: str, divide: Callable[[Program], list[Program] | None], most: int) -> list[tuple[Plan, Plan]]:
-        """The best plans that can be divided, each beside itself with more stages."""
+        """The best plans that can be divided, each beside what it is divided into."""
         found: list[tuple[Plan, Plan]] = []
         for plan in sorted(self.plans, key=self.plans.__getitem__):
             programs = [part for stage in plan.stages for part in divide(stage.program) or [stage.program]]
-            if len(programs) > len(plan.stages):
+            if programs != [stage.program for stage in plan.stages]:
                 with suppress(Unsupported):
                     stages = tuple(self.stage(program).stage for program in programs)
                     found.append((plan, Plan(f"{plan.name}, {how}", stages, plan.rewrites)))
