@@ -106,7 +106,15 @@ def _gains_from_sharing(group: Sequence[Member], step: Member, bucket: Bucket) -
     terms = (bucket.volume(node.body.free) for node in theirs | mine if is_contraction(node))
     if theirs.isdisjoint(mine) and any(count >= LONG_PRODUCT for count in terms):
         return False
-    return _have_in_common(group, step)
+    return _have_in_common(group, step) and not _only_shares_scraps(group, step, bucket)
+
+
+def _only_shares_scraps(group: Sequence[Member], step: Member, bucket: Bucket) -> bool:
+    """Whether large results of unlike shapes have only small tensors in common, which is not worth a common grid."""
+    sides = [
+        {t for member in side for t in member.reads if bucket.typical(t.numel) > SMALL} for side in (group, [step])
+    ]
+    return all(sides) and sides[0].isdisjoint(sides[1]) and any(span_of(other) != span_of(step) for other in group)
 
 
 def _safe_update(step: Update, position: int) -> list[Member]:

@@ -20,6 +20,7 @@ from tests.schedules.running import (
     best_schedule,
     every_family,
     meta,
+    regions,
     run,
     searched,
     spaces_of,
@@ -142,3 +143,10 @@ def test_under_autocast_a_product_reads_stored_operands(fn, shapes):
     _, pieces = searched(fn, [meta(*shape, dtype=torch.float32) for shape in shapes], "auto")
     (space,) = spaces_of(pieces)
     assert {value.dtype for value in space.plans[0].stages[-1].program.inputs} == {torch.bfloat16}
+
+
+def test_large_results_of_unlike_shapes_do_not_share_a_kernel_for_a_small_tensor():
+    def fn(x, y, scale):
+        return x * scale, (y * scale).sum(0, keepdim=True)
+
+    assert len(regions(fn, meta(65536, 128), meta(131072, 128), meta(128))) == 2
