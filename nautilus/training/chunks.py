@@ -13,7 +13,7 @@ import torch
 from nautilus.ir.algebra import Definition, Step, axes_of
 from nautilus.ir.build import const, load, reduce, where, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, tensors_read, walk
-from nautilus.ir.sizes import ceil_div, contiguous_strides, exact_quotient, product
+from nautilus.ir.sizes import Bucket, ceil_div, contiguous_strides, exact_quotient
 from nautilus.ir.strides import VECTOR_BYTES
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.chains import WIDEST_RESULT
@@ -22,7 +22,7 @@ from nautilus.schedules.windows import ALIGNED, Windows
 from nautilus.training.joint import Joint
 from nautilus.training.placement import gathered
 
-MOST_CHUNKS = 16
+MOST_CHUNKS, WIDEST_FAST = 16, 256
 WHOLE_TILES = 256  # what the length of a chunk is a multiple of
 
 
@@ -41,13 +41,8 @@ def cut_into_chunks(joint: Joint) -> Joint:
     for step in joint.backward:
         if isinstance(step, Definition) and step.tensor in joint.sinks and isinstance(total := step.body, Reduce):
             for shared, other in (total.body.args, total.body.args[::-1]) if is_map(total.body, "mul") else ():
-                width = joint.bucket.volume(other.free - shared.free)
-                if (
-                    total.op == "sum"
-                    and reduces(shared)
-                    and isinstance(stored_value(other), Load)
-                    and width > WIDEST_RESULT
-                ):
+                is_product = total.op == "sum" and reduces(shared) and isinstance(stored_value(other), Load)
+                if is_product and _is_wide(total, shared, other, joint.bucket):
                     value, axes = canonical(shared)
                     groups[value, total.operands or total.dtype].append(_Product(step, total, axes, other))
     steps, sinks, replaced = list(joint.backward), list[Tensor](), set[Tensor]()
@@ -70,6 +65,18 @@ def cut_into_chunks(joint: Joint) -> Joint:
     return replace(joint, sinks=joint.sinks - replaced).with_steps(joint.forward, steps, sinks)
 
 
+def _is_wide(total: Reduce, shared: Expr, other: Expr, bucket: Bucket) -> bool:
+    """A result that only just fits is slow too. Chunks serve it if they stay small, and lose no mask's savings."""
+    width = bucket.volume(other.free - shared.free)
+    stay_small = bucket.volume(shared.free) <= MOST_CHUNKS * _budget(shared, bucket)
+    is_slow = width > (WIDEST_FAST if total.operands else WIDEST_FAST // 2)
+    return width > WIDEST_RESULT or (is_slow and stay_small and not is_map(shared, "where"))
+
+
+def _budget(shared: Expr, bucket: Bucket) -> int:
+    return sum(bucket.typical(tensor.numel) for tensor in tensors_read(shared))
+
+
 class _Chunks(Windows):
     """Chunks differ only in the views that they read, so one set of kernels serves all but the first and the last."""
 
@@ -78,9 +85,7 @@ class _Chunks(Windows):
         self.value, self.dtype, self.products, self.dim = value, dtype, products, dim
         self.axes = in_order(value.free)
         self.length = int(self.axes[dim].size)
-        typical = joint.bucket.typical
-        across = typical(product(axis.size for axis in self.axes)) // self.length
-        budget = sum(typical(tensor.numel) for tensor in tensors_read(value))
+        across, budget = joint.bucket.volume(self.axes) // self.length, _budget(value, joint.bucket)
         self.width = WHOLE_TILES * int(ceil_div(max(budget // across, ceil_div(self.length, MOST_CHUNKS)), WHOLE_TILES))
         self.width = min(self.width, self.length)
         # A ragged chunk is slow to store. Where the others may then start anywhere, it goes first and is stored whole.

@@ -180,3 +180,18 @@ def test_an_ordinary_layer_is_saved_and_not_multiplied_again():
     (backward,) = trace(mlp, [meta(8192, 768), meta(3072, 768), meta(768, 3072)]).backward
     assert [t.shape for t in backward.inputs if isinstance(t, Tensor)].count((8192, 3072)) == 2
     assert sum(isinstance(step, Definition) and reduces(step.body) for step in backward.steps) == 4
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(512, torch.bfloat16), (256, torch.float32)])
+def test_a_contrastive_loss_makes_its_logits_once_in_the_backward_pass(width, dtype):
+    def loss(a, b):
+        return F.softplus(a @ b.T).sum()
+
+    args = [torch.empty(4096, width, device="meta", dtype=dtype, requires_grad=True) for _ in "ab"]
+    (backward,) = trace(loss, args).backward
+    steps = [step for part in partition(backward) if isinstance(part, Program) for step in part.steps]
+    made = [
+        step.tensor.numel for step in steps if any(is_map(node, "exp", "exp2", "sigmoid") for node in walk(step.body))
+    ]
+    assert sum(made) == 4096 * 4096
+    assert max(made) <= 2 * 4096 * width
