@@ -70,7 +70,8 @@ def _is_wide(total: Reduce, shared: Expr, other: Expr, bucket: Bucket) -> bool:
     width = bucket.volume(other.free - shared.free)
     stay_small = bucket.volume(shared.free) <= MOST_CHUNKS * _budget(shared, bucket)
     is_slow = width > (WIDEST_FAST if total.operands else WIDEST_FAST // 2)
-    return width > WIDEST_RESULT or (is_slow and stay_small and not is_map(shared, "where"))
+    is_masked = is_map(shared, "where") and not reduces(shared.args[0])
+    return width > WIDEST_RESULT or (is_slow and stay_small and not is_masked)
 
 
 def _budget(shared: Expr, bucket: Bucket) -> int:
