@@ -70,11 +70,15 @@ class _Reading:
     def _repeats(self, step: Definition, elements: set[Load]) -> dict[Tensor, float]:
         """How often each is computed. Passes over rows add nothing to a first reading, since a block keeps its rows."""
         repeats, passes = defaultdict[Tensor, float](float), defaultdict[Tensor, float](float)
-        outside = {element for element in elements if element.free <= set(step.axes)}
+        axes = step.axes
+        outside = {element for element in elements if element.free.issubset(axes)}
         for element in sorted(elements, key=lambda element: element not in outside):
+            if element.args == axes and element.tensor.shape == step.tensor.shape:
+                repeats[element.tensor] += 1
+                continue
             tensor, size = element.tensor, max(self.flow.size(element.tensor.numel), 1)
             # A pass whose result meets its terms again is one flat loop, which redoes what its digits share.
-            splitting = element.free if tensor not in repeats else element.free.intersection(step.axes)
+            splitting = element.free if tensor not in repeats else element.free.intersection(axes)
             share = points_read(element, splitting, self.flow.bucket) / size
             if element in outside:
                 # In a plain index, more elements than it has are padding, or other parts of a join.
