@@ -96,7 +96,7 @@ def test_cpu_tensors_run_in_pytorch_with_one_warning():
     [
         (doubled, {"strict": True}, "tensors are on cpu"),
         (broken, INTERPRETED, "graph"),
-        (lambda x: x.kthvalue(1), INTERPRETED, "aten.kthvalue"),
+        (lambda x: x.mode(), INTERPRETED, "aten.mode"),
         (doubled, {"effort": "most"}, "effort='most'"),
         (doubled, {"speed": 1}, "unknown option 'speed'"),
     ],
@@ -147,9 +147,9 @@ def test_the_recompile_limit_is_never_silent():
 
 def test_explain_needs_no_data_and_reports_fallbacks_with_their_lines():
     x = torch.empty(64, 64, device="meta")
-    report = nautilus.explain(lambda x: x.softmax(-1).kthvalue(2).values, x, target="sm_80")
+    report = nautilus.explain(lambda x: x.softmax(-1).mode().values, x, target="sm_80")
     assert (report.target, len(report.kernels)) == ("sm_80", 1)
-    assert [(f.operator, ".kthvalue(2)" in f.line) for f in report.fallbacks] == [("aten.kthvalue", True)]
+    assert [(f.operator, ".mode()" in f.line) for f in report.fallbacks] == [("aten.mode", True)]
     assert [f.operator for f in nautilus.explain(broken, torch.ones(3)).fallbacks] == ["graph break"]
     with pytest.raises(NautilusError, match="sm_90a"):
         nautilus.explain(doubled, x, target="volta")

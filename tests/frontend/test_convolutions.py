@@ -48,7 +48,7 @@ def test_kernels_write_over_the_results_of_convolutions():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, w, bias: ((y := F.conv2d(x, w, bias)), F.conv2d(y, w), y[:, 1:].kthvalue(2).values),
+        lambda x, w, bias: ((y := F.conv2d(x, w, bias)), F.conv2d(y, w), y[:, 1:].mode().values),
         lambda x, w, bias: F.conv2d(F.conv2d(x.add_(1), w).mT[:, :, 1:], w, bias).flatten(1),
         lambda x, w, bias: F.conv_transpose2d(F.conv2d(x, w[:, :1], bias, groups=8), w, bias, stride=2),
         lambda x, w, bias: F.conv1d(F.conv1d(x[..., 0], w[..., 0], bias), w[..., 1], bias),
@@ -56,7 +56,7 @@ def test_kernels_write_over_the_results_of_convolutions():
     ids=["results and other calls", "views and writes", "grouped and transposed", "one dimension"],
 )
 def test_what_others_see_keeps_its_layout(function):
-    fallbacks = ["aten.kthvalue"] * ("kthvalue" in function.__code__.co_names)
+    fallbacks = ["aten.mode"] * ("mode" in function.__code__.co_names)
     assert_lifts(function, *block_inputs(), fallbacks=fallbacks, check_stride=True)
 
 

@@ -267,11 +267,11 @@ def test_an_index_out_of_range_fails(function, good, bad):
 
 def test_what_cannot_be_lifted_is_a_call_with_a_reason():
     def function(x):
-        values, _ = (x * 2).view(3, 4, 2).kthvalue(2)
+        values, _ = (x * 2).view(3, 4, 2).mode()
         return torch.fft.rfft(values).abs() + F.conv1d(x[None], x[None])[0].sum()
 
-    calls = assert_lifts(function, torch.randn(3, 8), fallbacks=["aten.kthvalue", "aten._fft_r2c", "aten.abs"]).calls
-    assert "(x * 2).view(3, 4, 2).kthvalue(2)" in calls[0].origin.line
+    calls = assert_lifts(function, torch.randn(3, 8), fallbacks=["aten.mode", "aten._fft_r2c", "aten.abs"]).calls
+    assert "(x * 2).view(3, 4, 2).mode()" in calls[0].origin.line
     assert [call.reason for call in calls if call.origin.operator == "aten.convolution"] == [None]
 
 

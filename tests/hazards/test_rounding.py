@@ -236,13 +236,14 @@ def test_a_threshold_that_is_picked_from_values_parts_them_as_in_eager(machine, 
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16])
-def test_the_gradient_reaches_just_what_a_threshold_keeps(machine, draw):
+@pytest.mark.parametrize("median", [torch.median, torch.nanmedian])  # the second is left to PyTorch
+def test_the_gradient_reaches_just_what_a_threshold_keeps(machine, draw, median):
     def kept(x, scale):
         y = x * scale
-        return y * (y >= y.median(-1, keepdim=True).values)
+        return y * (y >= median(y, -1, keepdim=True).values)
 
     x, scale = draw.normal(30, 50).requires_grad_(), draw.normal(50)
-    compiled = nautilus.compile(kept, **machine.options)  # the median is left to PyTorch
+    compiled = nautilus.compile(kept, **machine.options)
     ours, eager = (torch.autograd.grad(fn(x, scale).sum(), x)[0] for fn in (compiled, kept))
     assert torch.equal(ours, eager)
 

@@ -66,6 +66,8 @@ SORTS = {
     "routing": (lambda x: x.softmax(-1).topk(3).values.softmax(-1), lambda d: (d.uniform(9, 70),)),
     "nucleus": (lambda x: x.sort(descending=True).values.cumsum(-1), lambda d: (d.uniform(3, 70),)),
     "in_chunks": (lambda x: (*x.topk(7),), lambda d: (d.uniform(1, 9001),)),
+    "median": (lambda x: (*x.median(1),), lambda d: (d.uniform(4, 150).where(d.uniform(4, 150) > 0.004, NAN),)),
+    "kth": (lambda x: (*x.kthvalue(5, 0, keepdim=True),), lambda d: (d.uniform(70, 3),)),
     "neighbours": (nearest_neighbours, lambda d: (d.uniform(20, 16), d.uniform(150, 16))),
 }
 

@@ -10,14 +10,15 @@ import torch
 from nautilus import recurrences
 from nautilus.errors import Unsupported
 from nautilus.frontend.builder import Operation
-from nautilus.frontend.values import Body, Index, Value, element, replaced, rounded
+from nautilus.frontend.values import Body, Index, Shape, Value, element, replaced, rounded
 from nautilus.ir.build import apply, cast, const, fresh_axis, reduce, series, where
 from nautilus.ir.expr import Expr
 from nautilus.ir.ops import REDUCERS, arithmetic_type, identity
-from nautilus.ir.sizes import Size, ceil_div, exact_quotient, product
+from nautilus.ir.sizes import Size, at_most, ceil_div, exact_quotient, product
 
 aten = torch.ops.aten
 LONGEST_SERIAL, ENOUGH_ROWS, MOST_RANKS, CHUNK = 1 << 15, 128, 4096, 4096
+MOST_PASSED_OVER = 256  # beyond this, sorting is more work than PyTorch's selection
 
 
 def _along(kind: str, length: Size, dim: int, *terms: Body) -> Body:
@@ -152,8 +153,37 @@ class _Keys:
 
 
 def _ranked(op: Operation, x: Value, dim: int, descending: bool) -> tuple[Value, Value]:
+    keys, best = _sorted_keys(op, x, x.dim(dim), op.shape, descending)
+    return op.result(lambda i: keys.value(best.at(i))), op.result(lambda i: keys.position(best.at(i)), 1, "index")
+
+
+def _at_rank(op: Operation, x: Value, k: Size | None, dim: int, keepdim: bool) -> tuple[Value, Value]:
+    """The k-th smallest. With no k it is the lower median, or the first NaN of a row that has one."""
     dim = x.dim(dim)
-    length, ranks = (x.shape[dim], op.shape[dim]) if x.rank else (1, 1)
+    length = x.shape[dim] if x.rank else 0
+    ranks = ceil_div(length, 2) if k is None else k
+    if not (isinstance(ranks, int) and 0 < ranks <= MOST_PASSED_OVER and at_most(ranks, length)):
+        raise Unsupported(f"kernels pick only among the first {MOST_PASSED_OVER} of a row")
+    keys, best = _sorted_keys(op, x, dim, (*x.shape[:dim], ranks, *x.shape[dim + 1 :]), descending=False)
+
+    def picked(i: Index) -> Expr:
+        def at(index: Expr) -> Index:
+            return (*i[:dim], index, *i[dim + keepdim :])
+
+        key = best.at(at(const(ranks - 1)))
+        if k is not None or not x.dtype.is_floating_point:
+            return key
+        axis = fresh_axis(length)
+        value = x.at(at(axis))
+        none = torch.iinfo(keys.key_type).min
+        first_nan = reduce("max", axis, where(apply("ne", value, value), keys.of(value, axis), none))
+        return where(first_nan > none, first_nan, key)
+
+    return op.result(lambda i: keys.value(picked(i))), op.result(lambda i: keys.position(picked(i)), 1, "index")
+
+
+def _sorted_keys(op: Operation, x: Value, dim: int, shape: Shape, descending: bool) -> tuple[_Keys, Value]:
+    length, ranks = (x.shape[dim], shape[dim]) if x.rank else (1, 1)
     if x.dtype.itemsize > 4 or (x.dtype.is_floating_point and x.dtype.itemsize == 1):
         raise Unsupported(f"kernels do not sort {x.dtype}")
     if not isinstance(ranks, int) or ranks > MOST_RANKS:
@@ -166,8 +196,7 @@ def _ranked(op: Operation, x: Value, dim: int, descending: bool) -> tuple[Value,
     source: Body = key
     if x.rank and 0 < 8 * ranks <= CHUNK and _is_serial(x, dim, 2 * CHUNK):
         source, length = _best_of_chunks(op, x, dim, ranks, key, keys.key_type), ceil_div(length, CHUNK) * ranks
-    best = op.part("keys", op.shape, keys.key_type, _along("sorted", length, dim, source))
-    return op.result(lambda i: keys.value(best.at(i))), op.result(lambda i: keys.position(best.at(i)), 1, "index")
+    return keys, op.part("keys", shape, keys.key_type, _along("sorted", length, dim, source))
 
 
 def _best_of_chunks(op: Operation, x: Value, dim: int, ranks: int, key: Body, dtype: torch.dtype) -> Body:
@@ -188,6 +217,8 @@ RULES: dict[Any, Callable[..., Any]] = {
     aten.cummin.default: partial(_running_extreme, "min"),
     recurrences.operator._opoverload: _recurrence,
     aten.topk.default: lambda op, x, k, dim, largest, _: _ranked(op, x, dim, largest),
+    aten.kthvalue.default: _at_rank,
+    aten.median.dim: lambda op, x, dim, keepdim: _at_rank(op, x, None, dim, keepdim),
     aten.sort.default: _ranked,
     aten.sort.stable: lambda op, x, _, dim, descending: _ranked(op, x, dim, descending),
 }
