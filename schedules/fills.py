@@ -2,10 +2,11 @@
 
 It does if their powers underflow to 0. A first pass tells, from the largest magnitudes among the operands and from
 whether each row shows an element. The mask m then hides as `m or doubt`, so in doubt every element counts.
+A stored bias may be such a mask too, where it is very low.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
@@ -14,28 +15,56 @@ import torch
 from nautilus.errors import Unsupported
 from nautilus.ir import build
 from nautilus.ir.algebra import Definition, Program, Update
-from nautilus.ir.build import FALSE, TRUE, Rewriter, cast, conjuncts, const, joined, load, reduce, substitute, where
-from nautilus.ir.expr import Axis, Const, Expr, Map, Reduce, Tensor, is_map, outside_reductions, reduces, walk
+from nautilus.ir.build import (
+    FALSE,
+    TRUE,
+    Rewriter,
+    apply,
+    cast,
+    conjuncts,
+    const,
+    joined,
+    load,
+    reduce,
+    substitute,
+    where,
+)
+from nautilus.ir.expr import (
+    Axis,
+    Const,
+    Expr,
+    Load,
+    Map,
+    Reduce,
+    Tensor,
+    is_const,
+    is_map,
+    outside_reductions,
+    reduces,
+    walk,
+)
 from nautilus.ir.sizes import Bucket
 from nautilus.schedules.assume import exponent_of
 from nautilus.schedules.magnitudes import Range, from_operands, is_measurable, largest, measured
 from nautilus.schedules.masks import pushed
-from nautilus.schedules.products import is_contraction
+from nautilus.schedules.products import is_contraction, stored_value
 from nautilus.schedules.regions import Member, name_apart, region_of
 from nautilus.schedules.tables import with_tables
 
 HIGHEST_FILL, UNDERFLOW = -1000.0, -160.0  # the second as a power of 2 or of e, which float32 rounds to 0
 MARGIN, LARGEST = 2, 1e30  # the first covers roundings, and the second keeps sums from overflowing
-LEAST_POWERS = 1 << 22
+LEAST_POWERS, POWERS_FOR_EACH_BIAS = 1 << 22, 8
+HIDING_BIAS = -6e4  # which the least float16 is below
 
 
 def with_fills_hidden(stage: Program) -> list[Program] | None:
     """Stages that do the same: some that measure, and one in which such masks hide."""
-    spelled = Rewriter(after=_as_select)
-    steps = [replace(step, body=spelled(step.body)) for step in stage.steps if isinstance(step, Definition | Update)]
-    terms = walk(*(node.body for node in walk(*(step.body for step in steps)) if isinstance(node, Reduce)))
+    steps = [step for step in stage.steps if isinstance(step, Definition | Update)]
+    bodies = list(map(Rewriter(after=_as_select), (step.body for step in steps)))
+    biases = {bias: _as_mask(bias) for bias in _biases(_powers(bodies, stage.bucket), stage.bucket)}
+    bodies = [build.replace(body, biases) for body in bodies]
     needs, hiding = list[Expr](), set[Expr]()
-    for power in (node for node in terms if _is_masked_power(node, stage.bucket)):
+    for power in filter(_masks_in, _powers(bodies, stage.bucket)):
         with suppress(Unsupported):
             proof = _Underflow(power, stage.bucket)
             needs += proof.needs
@@ -45,7 +74,8 @@ def with_fills_hidden(stage: Program) -> list[Program] | None:
         return None
     flag = Tensor.dense(name_apart(f"{stage.name}_doubt", steps), (), torch.bool)
     rewrite = _hidden(hiding, FALSE if doubted is FALSE else load(flag, ()))
-    last = [replace(step, body=rewrite(step.body)) for step in steps]
+    plain = Rewriter({mask: bias for bias, mask in biases.items()}.get)
+    last = [replace(step, body=plain(rewrite(body))) for step, body in zip(steps, bodies, strict=True)]
     *measuring, hidden = (region_of(group, stage) for group in (*_measuring(flag, doubted), last))
     return [*measuring, *(with_tables(hidden) or [hidden])]
 
@@ -66,12 +96,39 @@ def _as_select(node: Expr) -> Expr:
     return where(condition, first, second) if isinstance(first, Const) and isinstance(second, Const) else node
 
 
+def _powers(bodies: list[Expr], bucket: Bucket) -> list[Expr]:
+    """The large powers of products that reductions read."""
+    terms = walk(*(node.body for node in walk(*bodies) if isinstance(node, Reduce)))
+    powers = (node for node in terms if is_map(node, "exp", "exp2") and bucket.volume(node.free) >= LEAST_POWERS)
+    return [power for power in powers if any(map(is_contraction, walk(power)))]
+
+
+def _biases(powers: list[Expr], bucket: Bucket) -> Iterator[Expr]:
+    """The matrices that are added to the products under a power with no other mask, each to many of them."""
+    for power in powers:
+        if _masks_in(power) or any(is_const(node, -math.inf) for node in outside_reductions(power)):
+            continue
+        for total in (node for node in walk(power) if is_map(node, "add")):
+            sides = [side for node in filter(is_contraction, walk(total)) for side in node.args[0].args]
+            for term in (term for term in total.args if sides and isinstance(stored_value(term), Load)):
+                is_matrix = not any(term.free <= side.free for side in sides)
+                if is_matrix and bucket.volume(term.free) * POWERS_FOR_EACH_BIAS <= bucket.volume(power.free):
+                    yield term
+
+
+def _as_mask(bias: Expr) -> Expr:
+    """The same value, in two branches that each have a bound."""
+    hides = bias <= HIDING_BIAS
+    return where(hides, apply("min", bias, HIDING_BIAS), where(hides, 0, bias))
+
+
 def _select(node: Expr) -> tuple[Expr, Expr, Expr] | None:
     """The condition under which a value is shown, that value, and the finite fill that hides it."""
     if is_map(node, "where") and node.dtype == torch.float32:
         condition, first, second = node.args
         for shown, value, fill in ((condition, first, second), (~condition, second, first)):
-            if isinstance(fill, Const) and -math.inf < fill.value <= HIGHEST_FILL:
+            most = fill.args[1] if is_map(fill, "min") else fill
+            if isinstance(most, Const) and -math.inf < most.value <= HIGHEST_FILL:
                 return pushed(shown), value, fill
     return None
 
@@ -79,11 +136,6 @@ def _select(node: Expr) -> tuple[Expr, Expr, Expr] | None:
 def _masks_in(value: Expr) -> list[Expr]:
     masks = (select[0] for select in map(_select, outside_reductions(value)) if select)
     return [mask for mask in dict.fromkeys(masks) if is_measurable(mask) and not reduces(mask)]
-
-
-def _is_masked_power(node: Expr, bucket: Bucket) -> bool:
-    is_large = is_map(node, "exp", "exp2") and bucket.volume(node.free) >= LEAST_POWERS
-    return is_large and bool(_masks_in(node)) and any(map(is_contraction, walk(node)))
 
 
 class _Underflow:
@@ -105,6 +157,8 @@ class _Underflow:
     def _range(self, node: Expr, shows: Mapping[Expr, bool]) -> Range:
         if isinstance(node, Const):
             return Range(float(node.value), float(node.value))
+        if is_map(node, "min") and isinstance(most := node.args[1], Const) and most.value <= HIGHEST_FILL:
+            return Range(-math.inf, float(most.value))
         if (select := _select(node)) and select[0] in shows:
             return self._range(select[1 if shows[select[0]] else 2], shows)
         if isinstance(node, Reduce) and node.op == "max" and _masks_in(node.body):

@@ -1,5 +1,6 @@
 """A finite fill skips tiles as −∞ does, but only where that changes nothing."""
 
+from dataclasses import replace
 from math import inf, nan
 
 import pytest
@@ -10,7 +11,7 @@ from nautilus import codegen, runtime
 from nautilus.ir import tile_evaluate
 from nautilus.ir.link import link
 from nautilus.ir.space import Plan, Setting
-from nautilus.schedules import fills
+from nautilus.schedules import fills, tables
 from nautilus.schedules.stage import StageSearch
 from nautilus.schedules.targets import DEFAULT
 from tests.cuda.emulation import emulated
@@ -46,13 +47,16 @@ def drawn(dtype=torch.float32):
     return {name: torch.randn(LENGTH, 32).to(dtype) for name in "qkv"} | {"real": torch.arange(LENGTH) < 280}
 
 
-def hidden(fn, args, backend="triton"):
+def hidden(fn, args, backend="triton", **knobs):
     program, pieces = searched(fn, list(args.values()), backend)
     (space,) = spaces_of(pieces)
     (whole,) = next(plan for plan in space.plans if len(plan.stages) == 1).stages
     parts = fills.with_fills_hidden(whole.program)
     stages = (StageSearch(part, Setting(DEFAULT, backend), inf).stage for part in parts)
-    return link(program, pieces, {space: looping(Plan("hidden", tuple(stages), ()))})
+    decision = looping(Plan("hidden", tuple(stages), ()))
+    *measuring, last = decision.choices
+    choices = (*measuring, replace(last, knobs={**last.knobs, **knobs}))
+    return link(program, pieces, {space: replace(decision, choices=choices)})
 
 
 def result(schedule, args, load=None):
@@ -86,6 +90,26 @@ def test_a_hidden_score_that_outweighs_its_bias_counts():
     args["q"][:, 0], args["k"][-1, 0] = 8, 1e4
     torch.testing.assert_close(fn(**args)[0], args["v"][-1])
     torch.testing.assert_close(result(hidden(fn, args), args), fn(**args))
+
+
+@pytest.mark.parametrize("fill", [-inf, LOWEST, -65504])
+def test_a_stored_bias_hides_where_it_is_very_low(fill, monkeypatch):
+    monkeypatch.setattr(fills, "POWERS_FOR_EACH_BIAS", 1)
+    monkeypatch.setattr(tables, "SHORTEST_LOOP", 1)
+
+    def fn(q, k, v, bias):
+        return (q @ k.T / 4 + bias).softmax(-1) @ v
+
+    args = drawn()
+    del args["real"]
+    args["bias"] = torch.randn(LENGTH, LENGTH).masked_fill(torch.lt(*positions(torch.empty(LENGTH, LENGTH))), fill)
+    schedule, expected = hidden(fn, args, skip=1, i0=128), fn(**args)
+    poisoned = args | {"v": args["v"].index_fill(0, torch.tensor(LENGTH - 1), nan)}
+    torch.testing.assert_close(result(schedule, poisoned)[:128], expected[:128], rtol=1e-4, atol=1e-4)
+    for place, value in (((5, -1), nan), (7, fill)):
+        own = args | {"bias": args["bias"].clone()}
+        own["bias"][place] = value
+        torch.testing.assert_close(result(schedule, own), fn(**own), rtol=1e-2, atol=1e-2, equal_nan=True)
 
 
 def on_gpu(schedule):
