@@ -6,7 +6,7 @@ A stored bias may be such a mask too, where it is very low.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -20,17 +20,12 @@ from nautilus.ir.build import (
     TRUE,
     Rewriter,
     apply,
-    cast,
     conjuncts,
-    const,
     joined,
     load,
-    reduce,
-    substitute,
     where,
 )
 from nautilus.ir.expr import (
-    Axis,
     Const,
     Expr,
     Load,
@@ -40,19 +35,15 @@ from nautilus.ir.expr import (
     is_const,
     is_map,
     outside_reductions,
-    reduces,
     walk,
 )
 from nautilus.ir.sizes import Bucket
 from nautilus.schedules.assume import exponent_of
-from nautilus.schedules.magnitudes import Range, from_operands, is_measurable, largest, measured
-from nautilus.schedules.masks import pushed
 from nautilus.schedules.products import is_contraction, stored_value
 from nautilus.schedules.regions import Member, name_apart, region_of
 from nautilus.schedules.tables import with_tables
+from nautilus.schedules.underflow import Underflow, filled_select, masks_in
 
-HIGHEST_FILL, UNDERFLOW = -1000.0, -160.0  # the second as a power of 2 or of e, which float32 rounds to 0
-MARGIN, LARGEST = 2, 1e30  # the first covers roundings, and the second keeps sums from overflowing
 LEAST_POWERS, POWERS_FOR_EACH_BIAS = 1 << 22, 8
 HIDING_BIAS = -6e4  # which the least float16 is below
 
@@ -64,9 +55,9 @@ def with_fills_hidden(stage: Program) -> list[Program] | None:
     biases = {bias: _as_mask(bias) for bias in _biases(_powers(bodies, stage.bucket), stage.bucket)}
     bodies = [build.replace(body, biases) for body in bodies]
     needs, hiding = list[Expr](), set[Expr]()
-    for power in filter(_masks_in, _powers(bodies, stage.bucket)):
+    for power in filter(masks_in, _powers(bodies, stage.bucket)):
         with suppress(Unsupported):
-            proof = _Underflow(power, stage.bucket)
+            proof = Underflow(power, stage.bucket)
             needs += proof.needs
             hiding |= {power, *proof.peaks}
     doubted = ~joined("and", dict.fromkeys(needs), TRUE)
@@ -84,7 +75,7 @@ def _as_select(node: Expr) -> Expr:
     """Arithmetic on a mask and constants alone, such as `(1 - mask) * -1e9`, as a choice between two constants."""
     if not isinstance(node, Map) or node.op == "where" or node.dtype == torch.bool:
         return node
-    if is_map(node, "sub") and _select(negated := _as_select(-node.args[1])):
+    if is_map(node, "sub") and filled_select(negated := _as_select(-node.args[1])):
         return node.args[0] + negated
     varying = [arg for arg in node.args if not isinstance(arg, Const)]
     if len(varying) != 1:
@@ -106,7 +97,7 @@ def _powers(bodies: list[Expr], bucket: Bucket) -> list[Expr]:
 def _biases(powers: list[Expr], bucket: Bucket) -> Iterator[Expr]:
     """The matrices that are added to the products under a power with no other mask, each to many of them."""
     for power in powers:
-        if _masks_in(power) or any(is_const(node, -math.inf) for node in outside_reductions(power)):
+        if masks_in(power) or any(is_const(node, -math.inf) for node in outside_reductions(power)):
             continue
         for total in (node for node in walk(power) if is_map(node, "add")):
             sides = [side for node in filter(is_contraction, walk(total)) for side in node.args[0].args]
@@ -122,68 +113,6 @@ def _as_mask(bias: Expr) -> Expr:
     return where(hides, apply("min", bias, HIDING_BIAS), where(hides, 0, bias))
 
 
-def _select(node: Expr) -> tuple[Expr, Expr, Expr] | None:
-    """The condition under which a value is shown, that value, and the finite fill that hides it."""
-    if is_map(node, "where") and node.dtype == torch.float32:
-        condition, first, second = node.args
-        for shown, value, fill in ((condition, first, second), (~condition, second, first)):
-            most = fill.args[1] if is_map(fill, "min") else fill
-            if isinstance(most, Const) and -math.inf < most.value <= HIGHEST_FILL:
-                return pushed(shown), value, fill
-    return None
-
-
-def _masks_in(value: Expr) -> list[Expr]:
-    masks = (select[0] for select in map(_select, outside_reductions(value)) if select)
-    return [mask for mask in dict.fromkeys(masks) if is_measurable(mask) and not reduces(mask)]
-
-
-class _Underflow:
-    """Where all `needs` hold, a power is 0 under each mask, and each maximum in `peaks` is that of a shown element."""
-
-    def __init__(self, power: Expr, bucket: Bucket) -> None:
-        self.bucket = bucket
-        self.needs: list[Expr] = []
-        self.peaks: dict[Expr, Range] = {}
-        for mask in _masks_in(power):
-            self._need_below(self._range(power.args[0], {mask: False}), UNDERFLOW)
-
-    def _need_below(self, found: Range, limit: float) -> None:
-        room = found.high / -MARGIN + limit
-        if not room > 0:
-            raise Unsupported("a hidden element may count")
-        self.needs.append(found.spread < min(room, LARGEST))
-
-    def _range(self, node: Expr, shows: Mapping[Expr, bool]) -> Range:
-        if isinstance(node, Const):
-            return Range(float(node.value), float(node.value))
-        if is_map(node, "min") and isinstance(most := node.args[1], Const) and most.value <= HIGHEST_FILL:
-            return Range(-math.inf, float(most.value))
-        if (select := _select(node)) and select[0] in shows:
-            return self._range(select[1 if shows[select[0]] else 2], shows)
-        if isinstance(node, Reduce) and node.op == "max" and _masks_in(node.body):
-            return self._peak(node)
-        whole = None if any(map(_select, walk(node))) else measured(node, self.bucket)
-        inside = {} if isinstance(node, Reduce) else shows  # a reduction's axis may have the name of another
-        return whole or from_operands(node, lambda operand: self._range(operand, inside))
-
-    def _peak(self, peak: Reduce) -> Range:
-        if peak not in self.peaks:
-            masks = _masks_in(peak.body)
-            self.peaks[peak] = shown = self._range(peak.body, dict.fromkeys(masks, True))
-            for mask in masks:
-                self._need_below(self._range(peak.body, {mask: False}) + shown * -1, 0)
-            self.needs.append(_shows_in_each_row(joined("and", masks, TRUE), peak.axis))
-        return self.peaks[peak]
-
-
-def _shows_in_each_row(mask: Expr, along: Axis) -> Expr:
-    witnesses = const(0), const(along.size - 1), *(axis for axis in mask.free - {along} if axis.size == along.size)
-    if any(substitute(mask, {along: at}) is TRUE for at in witnesses):
-        return TRUE
-    return largest(1 - reduce("max", along, cast(mask, torch.int32))) < 1
-
-
 def _hidden(hiding: set[Expr], doubt: Expr) -> Rewriter:
     def kept(value: Expr, fill: float, masks: Iterable[Expr]) -> Expr:
         return where(joined("and", (part | doubt for mask in masks for part in conjuncts(mask)), TRUE), value, fill)
@@ -193,12 +122,12 @@ def _hidden(hiding: set[Expr], doubt: Expr) -> Rewriter:
             return None
         (operand,) = map(rewrite, node.args)
         if isinstance(node, Reduce):
-            return node.with_args((kept(operand, -math.inf, _masks_in(operand)),))
+            return node.with_args((kept(operand, -math.inf, masks_in(operand)),))
         power = node.with_args((operand,))
-        masks = _masks_in(power)
+        masks = masks_in(power)
         for gap in (part for part in outside_reductions(operand) if is_map(part, "sub")):
             score, peak = gap.args
-            if isinstance(peak, Reduce) and exponent_of(power, peak.axis) is score and _masks_in(score) == masks:
+            if isinstance(peak, Reduce) and exponent_of(power, peak.axis) is score and masks_in(score) == masks:
                 # The maximum and the power then share one tile.
                 return build.replace(power, {gap: kept(score, -math.inf, masks) - peak})
         return kept(power, 0, masks)

@@ -25,12 +25,12 @@ class Range:
     def __add__(self, other: "Range") -> "Range":
         return Range(self.low + other.low, self.high + other.high, _sum(self.spread, other.spread))
 
-    def __or__(self, other: "Range") -> "Range":
-        return Range(min(self.low, other.low), max(self.high, other.high), apply("max", self.spread, other.spread))
-
     def __mul__(self, factor: float) -> "Range":
         low, high = sorted((self.low * factor, self.high * factor))
         return Range(low, high, self.spread * abs(factor))
+
+    def joined(self, other: "Range", low: Callable[..., float], high: Callable[..., float]) -> "Range":
+        return Range(low(self.low, other.low), high(self.high, other.high), apply("max", self.spread, other.spread))
 
     @property
     def magnitude(self) -> Expr:
@@ -87,8 +87,11 @@ def from_operands(node: Expr, range_of: Callable[[Expr], Range]) -> Range:
                 return range_of(value) * -1
             case "add" | "sub", (left, right):
                 return (range_of(left) + range_of(right) * (1 if node.op == "add" else -1)).rounded
-            case ("where", (_, left, right)) | ("max" | "min", (left, right)):
-                return range_of(left) | range_of(right)
+            case "where", (_, left, right):
+                return range_of(left).joined(range_of(right), min, max)
+            case "max" | "min", (left, right):
+                pick = max if node.op == "max" else min
+                return range_of(left).joined(range_of(right), pick, pick)
             case ("mul", (Const() as factor, value)) | ("mul", (value, Const() as factor)):
                 return range_of(value) * float(factor.value)
             case "div", (value, Const() as divisor) if divisor.value:

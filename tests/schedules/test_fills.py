@@ -34,6 +34,10 @@ def multiplied(s, keep, fill):
     return s * keep - (1 - keep.float()) * -fill
 
 
+def floored(s, keep, fill):
+    return added(s, keep, fill).clamp(min=LOWEST)
+
+
 def attention(spelling, fill, padded=False):
     def fn(q, k, v, real):
         i, j = positions(s := q.float() @ k.float().T)
@@ -70,7 +74,7 @@ def small_masks_too(monkeypatch):
 
 
 @pytest.mark.parametrize("fill", [-1e4, -1e9, LOWEST])
-@pytest.mark.parametrize("spelling", [filled, added, multiplied])
+@pytest.mark.parametrize("spelling", [filled, added, multiplied, floored])
 def test_hidden_tiles_are_skipped_unless_a_hidden_element_may_count(spelling, fill):
     fn, args = attention(spelling, fill), drawn()
     schedule = hidden(fn, args)
