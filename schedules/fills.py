@@ -15,28 +15,8 @@ import torch
 from nautilus.errors import Unsupported
 from nautilus.ir import build
 from nautilus.ir.algebra import Definition, Program, Update
-from nautilus.ir.build import (
-    FALSE,
-    TRUE,
-    Rewriter,
-    apply,
-    conjuncts,
-    joined,
-    load,
-    where,
-)
-from nautilus.ir.expr import (
-    Const,
-    Expr,
-    Load,
-    Map,
-    Reduce,
-    Tensor,
-    is_const,
-    is_map,
-    outside_reductions,
-    walk,
-)
+from nautilus.ir.build import FALSE, TRUE, Rewriter, apply, conjuncts, joined, load, where
+from nautilus.ir.expr import Const, Expr, Load, Map, Reduce, Tensor, is_const, is_map, outside_reductions, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.schedules.assume import exponent_of
 from nautilus.schedules.products import is_contraction, stored_value

@@ -6,24 +6,8 @@ from collections.abc import Mapping
 import torch
 
 from nautilus.errors import Unsupported
-from nautilus.ir.build import (
-    TRUE,
-    cast,
-    const,
-    joined,
-    reduce,
-    substitute,
-)
-from nautilus.ir.expr import (
-    Axis,
-    Const,
-    Expr,
-    Reduce,
-    is_map,
-    outside_reductions,
-    reduces,
-    walk,
-)
+from nautilus.ir.build import TRUE, cast, const, joined, reduce, substitute
+from nautilus.ir.expr import Axis, Const, Expr, Reduce, is_map, outside_reductions, reduces, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.schedules.magnitudes import Range, from_operands, is_measurable, largest, measured
 from nautilus.schedules.masks import pushed
