@@ -7,11 +7,12 @@ import torch
 
 from nautilus.ir.algebra import Definition, Program, Update
 from nautilus.ir.build import Rewriter, address, cast, fetch, load, widen
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, tensors_read, walk
+from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
 from nautilus.ir.sizes import Bucket, ceil_div, contiguous_strides
 from nautilus.ir.space import Variant
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.cost import is_misaligned
+from nautilus.schedules.dataflow import elements_read
 from nautilus.schedules.fusion import fuse
 from nautilus.schedules.products import is_contraction, is_weighted_mean, stored_value
 from nautilus.schedules.regions import Member, can_share_kernel, region_of
@@ -102,7 +103,7 @@ def _is_used_often(operand: Expr, product: Reduce, bucket: Bucket) -> bool:
 
 
 def _is_expansive(value: Expr, bucket: Bucket) -> bool:
-    return bucket.volume(value.free) > sum(bucket.typical(tensor.numel) for tensor in tensors_read(value))
+    return bucket.volume(value.free) > elements_read(value, bucket)
 
 
 def _is_worth_aligning(operand: Expr, product: Reduce, bucket: Bucket) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from nautilus.ir.algebra import Definition, Program, Step, Update
 from nautilus.ir.build import substitute
-from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, reduces, walk
+from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, reduces, tensors_read, walk
+from nautilus.ir.sizes import Bucket
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction, stored_value
 
@@ -15,6 +16,11 @@ SHALLOWEST, LEAST_SHALLOW = 128, 1 << 20
 
 def is_copy(step: Definition) -> bool:
     return isinstance(stored_value(step.body), Load)
+
+
+def elements_read(value: Expr, bucket: Bucket) -> int:
+    """Of the tensors that it is made from, whole."""
+    return sum(bucket.typical(tensor.numel) for tensor in tensors_read(value))
 
 
 class Dataflow:

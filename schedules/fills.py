@@ -31,6 +31,8 @@ HIDING_BIAS = -6e4  # which the least float16 is below
 def with_fills_hidden(stage: Program) -> list[Program] | None:
     """Stages that do the same: some that measure, and one in which such masks hide."""
     steps = [step for step in stage.steps if isinstance(step, Definition | Update)]
+    if not _powers([step.body for step in steps], stage.bucket):
+        return None
     bodies = list(map(Rewriter(after=_as_select), (step.body for step in steps)))
     biases = {bias: _as_mask(bias) for bias in _biases(_powers(bodies, stage.bucket), stage.bucket)}
     bodies = [build.replace(body, biases) for body in bodies]

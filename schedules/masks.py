@@ -1,6 +1,6 @@
 """Loop bounds from masks: the stretch of a loop that can matter, and the stretch in which no mask bites."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -142,6 +142,16 @@ def pushed(condition: Expr) -> Expr:
     if is_map(condition, "not"):
         return _negated(pushed(condition.args[0]))
     return condition.with_args(tuple(map(pushed, condition.args))) if is_map(condition, "and", "or") else condition
+
+
+def masked_value(node: Expr, is_fill: Callable[[Expr], bool]) -> tuple[Expr, Expr, Expr] | None:
+    """Of a select with a fill: the condition under which a value is shown, that value, and the fill."""
+    if is_map(node, "where") and node.dtype.is_floating_point:
+        condition, first, second = node.args
+        for shown, value, fill in ((condition, first, second), (~condition, second, first)):
+            if is_fill(fill):
+                return pushed(shown), value, fill
+    return None
 
 
 def _changes_nothing(step: Expr, facts: Mapping[Expr, Expr]) -> bool:

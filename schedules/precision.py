@@ -43,7 +43,6 @@ class _Parting:
         self.volume = stage.bucket.volume
         self.before: list[list[Member]] = []
         self.stored: dict[Expr, Tensor] = {}  # by their bodies, since products may have an operand in common
-        self.replaced: dict[Expr, Expr] = {}
         self.rewrite = Rewriter(self._parted)
 
     def _parted(self, node: Expr) -> Expr | None:
@@ -51,12 +50,11 @@ class _Parting:
             return None
         value, axes = canonical(node)
         assert isinstance(value, Reduce)
-        if value not in self.replaced:
-            operands, results = sum(self.volume(side.free) for side in value.body.args), self.volume(value.free)
-            is_long = self.volume([value.axis]) >= SHORTEST_MIXED and results <= 4 * operands
-            sides = [self._settled(side, value.axis) for side in value.body.args]
-            self.replaced[value] = (self._in_two_types if is_long else self._in_tf32)(sides, value.axis)
-        return substitute(self.replaced[value], dict(zip(in_order(value.free), axes, strict=True)))
+        operands, results = sum(self.volume(side.free) for side in value.body.args), self.volume(value.free)
+        is_long = self.volume([value.axis]) >= SHORTEST_MIXED and results <= 4 * operands
+        sides = [self._settled(side, value.axis) for side in value.body.args]
+        parted = (self._in_two_types if is_long else self._in_tf32)(sides, value.axis)
+        return substitute(parted, dict(zip(in_order(value.free), axes, strict=True)))
 
     def _is_large_product(self, node: Expr) -> bool:
         if not (isinstance(node, Reduce) and node.op == "sum" and is_map(node.body, "mul")):

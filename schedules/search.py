@@ -67,8 +67,9 @@ class _Search:
         """Each variant as one stage, and the simplest with its products as plain as eager has them."""
         for variant, cuts in self.cuts.items():
             yield from ((variant, set()), (variant, cuts.aligning))
-        yield variant, cuts.aligning | cuts.operands
-        yield variant, cuts.aligning | cuts.operands | cuts.products
+        simplest, cuts = list(self.cuts.items())[-1]
+        yield simplest, cuts.aligning | cuts.operands
+        yield simplest, cuts.aligning | cuts.operands | cuts.products
 
     def run(self) -> None:
         for variant, stored in self.seeds():

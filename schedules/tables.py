@@ -26,7 +26,7 @@ from nautilus.ir.build import (
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_const, is_map, reduces, walk
 from nautilus.ir.sizes import Bucket, ceil_div
 from nautilus.schedules.canonical import canonical
-from nautilus.schedules.masks import pushed
+from nautilus.schedules.masks import masked_value
 from nautilus.schedules.products import is_contraction
 from nautilus.schedules.regions import Member, name_apart, region_of
 
@@ -59,13 +59,7 @@ def with_tables(stage: Program) -> list[Program] | None:
 
 
 def _select(node: Expr) -> tuple[Expr, Expr, Expr] | None:
-    """The condition under which a value is shown, that value, and what hides it."""
-    if is_map(node, "where") and node.dtype.is_floating_point:
-        condition, first, second = node.args
-        for shown, value, fill in ((condition, first, second), (~condition, second, first)):
-            if is_const(fill, 0) or is_const(fill, -math.inf):
-                return pushed(shown), value, fill
-    return None
+    return masked_value(node, lambda fill: is_const(fill, 0) or is_const(fill, -math.inf))
 
 
 def _masks(steps: list[Definition | Update], bucket: Bucket) -> Iterator[tuple[Expr, frozenset[Axis]]]:

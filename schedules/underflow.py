@@ -10,21 +10,19 @@ from nautilus.ir.build import TRUE, cast, const, joined, reduce, substitute
 from nautilus.ir.expr import Axis, Const, Expr, Reduce, is_map, outside_reductions, reduces, walk
 from nautilus.ir.sizes import Bucket
 from nautilus.schedules.magnitudes import Range, from_operands, is_measurable, largest, measured
-from nautilus.schedules.masks import pushed
+from nautilus.schedules.masks import masked_value
 
 HIGHEST_FILL, UNDERFLOW = -1000.0, -160.0  # the second as a power of 2 or of e, which float32 rounds to 0
 MARGIN, LARGEST = 2, 1e30  # the first covers roundings, and the second keeps sums from overflowing
 
 
 def filled_select(node: Expr) -> tuple[Expr, Expr, Expr] | None:
-    """The condition under which a value is shown, that value, and the finite fill that hides it."""
-    if is_map(node, "where") and node.dtype == torch.float32:
-        condition, first, second = node.args
-        for shown, value, fill in ((condition, first, second), (~condition, second, first)):
-            most = fill.args[1] if is_map(fill, "min") else fill
-            if isinstance(most, Const) and -math.inf < most.value <= HIGHEST_FILL:
-                return pushed(shown), value, fill
-    return None
+    return masked_value(node, _is_finite_fill) if node.dtype == torch.float32 else None
+
+
+def _is_finite_fill(fill: Expr) -> bool:
+    most = fill.args[1] if is_map(fill, "min") else fill
+    return isinstance(most, Const) and -math.inf < most.value <= HIGHEST_FILL
 
 
 def masks_in(value: Expr) -> list[Expr]:

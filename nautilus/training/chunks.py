@@ -12,11 +12,12 @@ import torch
 
 from nautilus.ir.algebra import Definition, Step, axes_of
 from nautilus.ir.build import const, load, reduce, where, widen
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, tensors_read, walk
+from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, reduces, walk
 from nautilus.ir.sizes import Bucket, ceil_div, contiguous_strides, exact_quotient
 from nautilus.ir.strides import VECTOR_BYTES
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.chains import WIDEST_RESULT
+from nautilus.schedules.dataflow import elements_read
 from nautilus.schedules.products import stored_value
 from nautilus.schedules.windows import ALIGNED, Windows
 from nautilus.training.joint import Joint
@@ -68,14 +69,10 @@ def cut_into_chunks(joint: Joint) -> Joint:
 def _is_wide(total: Reduce, shared: Expr, other: Expr, bucket: Bucket) -> bool:
     """A result that only just fits is slow too. Chunks serve it if they stay small, and lose no mask's savings."""
     width = bucket.volume(other.free - shared.free)
-    stay_small = bucket.volume(shared.free) <= MOST_CHUNKS * _budget(shared, bucket)
+    stay_small = bucket.volume(shared.free) <= MOST_CHUNKS * elements_read(shared, bucket)
     is_slow = width > (WIDEST_FAST if total.operands else WIDEST_FAST // 2)
     is_masked = is_map(shared, "where") and not reduces(shared.args[0])
     return width > WIDEST_RESULT or (is_slow and stay_small and not is_masked)
-
-
-def _budget(shared: Expr, bucket: Bucket) -> int:
-    return sum(bucket.typical(tensor.numel) for tensor in tensors_read(shared))
 
 
 class _Chunks(Windows):
@@ -86,7 +83,7 @@ class _Chunks(Windows):
         self.value, self.dtype, self.products, self.dim = value, dtype, products, dim
         self.axes = in_order(value.free)
         self.length = int(self.axes[dim].size)
-        across, budget = joint.bucket.volume(self.axes) // self.length, _budget(value, joint.bucket)
+        across, budget = joint.bucket.volume(self.axes) // self.length, elements_read(value, joint.bucket)
         self.width = WHOLE_TILES * int(ceil_div(max(budget // across, ceil_div(self.length, MOST_CHUNKS)), WHOLE_TILES))
         self.width = min(self.width, self.length)
         # A ragged chunk is slow to store. Where the others may then start anywhere, it goes first and is stored whole.
