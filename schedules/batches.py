@@ -22,10 +22,6 @@ def in_batches(region: Program, space: Space) -> list[Program | View] | None:
     steps = [step for step in region.steps if isinstance(step, Definition)]
     if region.bucket.hints or len(steps) < len(region.steps):
         return None
-    stored = _bytes(value for stage in space.plans[0].stages[:-1] for value in stage.program.outputs)
-    excess = sum(stored) / MOST_BYTES
-    if excess <= 2 or max(stored) <= sum(_bytes((*region.inputs, *region.outputs))):
-        return None
     products = [node for node in walk(*(step.body for step in steps)) if is_contraction(node)]
     largest = max(products, key=lambda node: int(product(axis.size for axis in node.free)), default=None)
     shared = set(largest.free if largest else ()).intersection(*(step.axes for step in steps))
@@ -33,6 +29,12 @@ def in_batches(region: Program, space: Space) -> list[Program | View] | None:
     if not usable:
         return None
     whole, length = usable[0], int(usable[0].size)
+    made = [value for stage in space.plans[0].stages[:-1] for value in stage.program.outputs]
+    # What lacks that axis, as the parts of a weight do, every batch would store again.
+    stored = _bytes(value for value in made if isinstance(value, Tensor) and length in value.shape)
+    excess = sum(stored) / MOST_BYTES
+    if excess <= 2 or max(stored) <= sum(_bytes((*region.inputs, *region.outputs))):
+        return None
     width = max(int(length / min(excess, MOST_BATCHES)), 1)
     width -= width % ALIGNED * (width > ALIGNED)
     numbers, dim = count(), steps[0].axes.index(whole)

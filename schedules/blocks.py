@@ -1,5 +1,6 @@
 """From a loop nest and the roles of its axes to a symbolic graph: which reductions share a loop, and which are dots."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -21,6 +22,7 @@ from nautilus.schedules.products import (
     is_weight,
     matrix_operands,
     multiplies_bytes,
+    products_in,
     sides,
     source_of_leading,
     sums_weights,
@@ -210,6 +212,11 @@ class _Builder:
         return node.with_args((node.offset, node.mask & self.inside(node))) if isinstance(node, Fetch) else node
 
     def _collapsed(self, reducer: str, axis: Axis, body: Expr, operands: torch.dtype | None) -> Expr:
+        if reducer == "sum" and len(terms := products_in(body)) > 1:
+            types = torch.bfloat16, torch.bfloat16, None
+            parts = [self._collapsed(reducer, axis, *pair) for pair in zip(terms, types, strict=True)]
+            if all(isinstance(part, Dot) for part in parts):
+                return functools.reduce(functools.partial(accumulated, reducer), parts)
         saturates = multiplies_bytes(body) and self.bucket.largest(axis.size) > LONGEST_INT8  # where eager wraps
         pair = reducer == "sum" and not saturates and matrix_operands(body, axis, self.order(), operands, self._size_of)
         if not pair:

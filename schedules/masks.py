@@ -156,7 +156,9 @@ def masked_value(node: Expr, is_fill: Callable[[Expr], bool]) -> tuple[Expr, Exp
 
 def _changes_nothing(step: Expr, facts: Mapping[Expr, Expr]) -> bool:
     if isinstance(step, Dot):
-        return any(is_const(under_mask(side, facts), 0) for side in step.args[:2])
+        *operands, onto = step.args
+        is_zero = any(is_const(under_mask(side, facts), 0) for side in operands)
+        return is_zero and (not isinstance(onto, Dot) or _changes_nothing(onto, facts))
     assert isinstance(step, Collapse)
     return is_const(under_mask(step.args[0], facts), identity(REDUCERS[step.op].combine, step.dtype))
 

@@ -2,8 +2,9 @@
 
 â is the leading 11 bits of a, so the first term is exact in TF32. The others are 2⁻¹⁰ of it.
 
-In a long sum they make one bfloat16 product of twice the length, which is stored. The result is off by about 10⁻⁶, as a
-float32 sum of this many terms is. Where the sum is short or the result large, all three make one TF32 product.
+In a long sum they are multiplied in bfloat16. The result is off by about 10⁻⁶, as a float32 sum of this many terms is.
+Either they make one stored product of twice the length, or one loop makes all three and parts an operand as it goes.
+Where the sum is short or the result large, all three make one TF32 product.
 """
 
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ import torch
 from nautilus.ir.algebra import Definition, Program, Update, axes_of
 from nautilus.ir.build import Rewriter, apply, const, fresh_axis, load, reduce, substitute, where, widen
 from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
-from nautilus.ir.sizes import Size, exact_quotient
+from nautilus.ir.sizes import Size, ceil_div, exact_quotient
 from nautilus.ir.target import Target
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.copies import computes
@@ -23,14 +24,15 @@ from nautilus.schedules.products import leading
 from nautilus.schedules.regions import Member, name_apart, region_of
 
 SHORTEST, SHORTEST_MIXED, NARROWEST = 32, 1024, 256  # the sum, the sum in two types, and each side of the result
+NARROWEST_IN_ONE_LOOP = 32
 SHARE_OF_MEMORY = 0.1  # the most that parts take
 VECTOR = 4  # float32 elements to which the copy engine wants rows aligned
 HALF_A_PLACE = 1 << 12  # of TF32, in the bits of a float32
 
 
-def in_parts(stage: Program, target: Target) -> list[Program] | None:
+def in_parts(stage: Program, target: Target, one_loop: bool = False) -> list[Program] | None:
     """Stages that do the same with each such product in parts, the first of which store the parts of its operands."""
-    parting = _Parting(stage)
+    parting = _Parting(stage, one_loop)
     last = [replace(step, body=parting.rewrite(step.body)) for step in parting.steps]
     stored = sum(stage.bucket.typical(tensor.numel) * tensor.dtype.itemsize for tensor in parting.stored.values())
     fits = 0 < stored <= SHARE_OF_MEMORY * target.memory_bytes
@@ -38,7 +40,8 @@ def in_parts(stage: Program, target: Target) -> list[Program] | None:
 
 
 class _Parting:
-    def __init__(self, stage: Program) -> None:
+    def __init__(self, stage: Program, one_loop: bool) -> None:
+        self.one_loop = one_loop
         self.stage, self.steps = stage, [step for step in stage.steps if isinstance(step, Definition | Update)]
         self.volume = stage.bucket.volume
         self.before: list[list[Member]] = []
@@ -50,10 +53,21 @@ class _Parting:
             return None
         value, axes = canonical(node)
         assert isinstance(value, Reduce)
-        operands, results = sum(self.volume(side.free) for side in value.body.args), self.volume(value.free)
-        is_long = self.volume([value.axis]) >= SHORTEST_MIXED and results <= 4 * operands
-        sides = [self._settled(side, value.axis) for side in value.body.args]
-        parted = (self._in_two_types if is_long else self._in_tf32)(sides, value.axis)
+        axis, (left, right) = value.axis, value.body.args
+        narrowest = min(self.volume(left.free - right.free), self.volume(right.free - left.free))
+        is_long = self.volume([axis]) >= SHORTEST_MIXED
+        if self.one_loop:
+            loaded = (side for side in (left, right) if _lies_along(side, axis))
+            large = max(loaded, key=lambda side: self.volume(side.free), default=None)
+            if not (large and is_long and narrowest >= NARROWEST_IN_ONE_LOOP):
+                return None
+            parted = self._in_one_loop(large, self._settled(right if large is left else left, axis), axis)
+        elif narrowest >= NARROWEST:
+            is_small = self.volume(value.free) <= 4 * (self.volume(left.free) + self.volume(right.free))
+            sides = [self._settled(side, axis) for side in (left, right)]
+            parted = (self._in_two_types if is_long and is_small else self._in_tf32)(sides, axis)
+        else:
+            return None
         return substitute(parted, dict(zip(in_order(value.free), axes, strict=True)))
 
     def _is_large_product(self, node: Expr) -> bool:
@@ -66,7 +80,6 @@ class _Parting:
             and all(node.axis in side.free and is_elementwise(side) for side in (left, right))
             and any(isinstance(leaf, Load) and leaf.dtype == torch.float32 for leaf in walk(node))
             and self.volume([node.axis]) >= SHORTEST
-            and min(self.volume(left.free - right.free), self.volume(right.free - left.free)) >= NARROWEST
         )
 
     def _settled(self, side: Expr, axis: Axis) -> Expr:
@@ -78,14 +91,26 @@ class _Parting:
         copy = self._store("copy", shape, torch.float32, value, beside)
         return load(copy, (*in_order(side.free - {axis}), const(0), axis))
 
+    def _stored_parts(self, side: Expr, axis: Axis, place: int) -> tuple[Tensor, Expr]:
+        """An operand's factors in the two small terms, and its leading part."""
+        shape, term, value = _spread(side, axis, 2)
+        pairs = self._store("pairs", shape, torch.bfloat16, _small_factor(value, place, term))
+        return pairs, leading(side if _lies_along(side, axis) else self._copied(side, axis, beside=pairs))
+
+    def _in_one_loop(self, large: Expr, other: Expr, axis: Axis) -> Expr:
+        pairs, whole = self._stored_parts(other, axis, 1)
+        first, second = (
+            _small_factor(large, 0, term) * widen(load(pairs, (*in_order(other.free - {axis}), term, axis)))
+            for term in map(const, (0, 1))
+        )
+        return reduce("sum", axis, first + second + leading(large) * whole)
+
     def _in_two_types(self, sides: list[Expr], axis: Axis) -> Expr:
         both, wholes, halves = fresh_axis(2 * _padded(axis)), [], []
         for place, side in enumerate(sides):
-            shape, part, value = _spread(side, axis, 2)
-            chosen = where(apply("eq", part, place), value - leading(value), value if place else leading(value))
-            pairs = self._store("pairs", shape, torch.bfloat16, where(_is_ordinary(value), chosen, 0))
+            pairs, whole = self._stored_parts(side, axis, place)
             halves.append(widen(_read(pairs, side, axis, both)))
-            wholes.append(leading(side if _lies_along(side, axis) else self._copied(side, axis, beside=pairs)))
+            wholes.append(whole)
         terms = reduce("sum", both, halves[0] * halves[1], torch.bfloat16)
         axes = in_order(terms.free)
         small = self._store("small", [own.size for own in axes], torch.float32, terms)
@@ -117,7 +142,7 @@ class _Parting:
 
 
 def _padded(axis: Axis) -> Size:
-    return VECTOR * ((axis.size + VECTOR - 1) // VECTOR) if isinstance(axis.size, int) else axis.size
+    return 2 * VECTOR * ceil_div(axis.size, 2 * VECTOR) if isinstance(axis.size, int) else axis.size
 
 
 def _spread(side: Expr, axis: Axis, parts: int) -> tuple[tuple[Size, ...], Axis, Expr]:
@@ -131,6 +156,12 @@ def _spread(side: Expr, axis: Axis, parts: int) -> tuple[tuple[Size, ...], Axis,
 
 def _read(parts: Tensor, side: Expr, axis: Axis, along: Axis) -> Expr:
     return load(parts, (*in_order(side.free - {axis}), along // _padded(axis), along % _padded(axis)))
+
+
+def _small_factor(value: Expr, place: int, term: Expr) -> Expr:
+    """What a, at place 0, or b gives to (a − â)·b, which is term 0, or to â·(b − b̂)."""
+    chosen = where(apply("eq", term, place), value - leading(value), value if place else leading(value))
+    return where(_is_ordinary(value), chosen, 0)
 
 
 def _is_ordinary(value: Expr) -> Expr:

@@ -12,7 +12,13 @@ from nautilus.ir.tile import LEADING_BITS
 
 def sides(body: Expr, axis: Axis) -> list[frozenset[Axis]]:
     """The other axes of each factor that runs with `axis`."""
-    return [factor.free - {axis} for factor in factors(body) if axis in factor.free]
+    return [factor.free - {axis} for factor in factors(products_in(body)[-1]) if axis in factor.free]
+
+
+def products_in(body: Expr) -> list[Expr]:
+    """The terms that one accumulator takes in turn: two small ones before that of the leading parts, or just `body`."""
+    is_parted = is_map(body, "add") and is_map(body.args[1], "mul") and all(map(source_of_leading, body.args[1].args))
+    return [*body.args[0].args, body.args[1]] if is_parted and is_map(body.args[0], "add") else [body]
 
 
 def is_contraction(node: Expr) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nautilus.errors import Unsupported
 from nautilus.ir.algebra import Program
 from nautilus.ir.expr import Tensor
-from nautilus.ir.space import Plan, Setting, Space, Variant
+from nautilus.ir.space import Choice, Plan, Setting, Space, Variant
 from nautilus.schedules.cuts import Cut, Cuts
 from nautilus.schedules.fills import with_fills_hidden
 from nautilus.schedules.library import LIBRARY
@@ -20,7 +20,8 @@ from nautilus.schedules.tables import with_tables
 from nautilus.schedules.twins import are_parted
 
 MOST_PLANS_SEARCHED, MOST_PLANS_BOUNDED, MOST_PLANS_KEPT, MOST_PLANS_IN_PARTS = 10, 60, 4, 2
-PLAN_SLACK, HANDICAP, HIDING = 1.3, 2.0, 0.8
+PLAN_SLACK, HANDICAP = 1.3, 2.0
+GUESSED = 0.8  # the most that a guess may gain in rank, so that the plan which it beats stays in the race
 BULKY = 8  # times the results' elements: storing more than that has to be clearly faster
 
 
@@ -94,16 +95,25 @@ class _Search:
         self.guess("with tables of its masks", with_tables)
         self.guess("with its fills hidden", with_fills_hidden)
         if self.setting.products == "ieee" and self.setting.parts:
-            for plan, parted in self.staged(
-                "in parts", partial(in_parts, target=self.setting.target), MOST_PLANS_IN_PARTS
-            ):
-                self.plans[parted] = self.plans[plan] * parted.estimate_us / plan.estimate_us
+            self.add_parts()
+
+    def add_parts(self) -> None:
+        stored, looped = (
+            self.staged(how, partial(in_parts, target=self.setting.target, one_loop=one_loop), MOST_PLANS_IN_PARTS)
+            for how, one_loop in (("in parts", False), ("in parts in one loop", True))
+        )
+        for plan, parted in stored:
+            self.plans[parted] = self.plans[plan] * parted.estimate_us / plan.estimate_us
+        # The rate of one loop is a guess too, so it comes first only where it is clearly faster.
+        least = GUESSED * min(self.plans.values(), default=0)
+        for plan, parted in looped:
+            self.plans[parted] = max(self.plans[plan] * parted.estimate_us / plan.estimate_us / GUESSED, least)
 
     def guess(self, how: str, divide: Callable[[Program], list[Program] | None]) -> None:
         """What data hides is a guess, so the plan that hides less stays in the race."""
         for plan, divided in self.staged(how, divide, 1):
-            if divided.estimate_us < HIDING * plan.estimate_us:
-                self.plans[divided] = HIDING * self.plans[plan]
+            if divided.estimate_us < GUESSED * plan.estimate_us:
+                self.plans[divided] = GUESSED * self.plans[plan]
 
     def staged(self, how: str, divide: Callable[[Program], list[Program] | None], most: int) -> list[tuple[Plan, Plan]]:
         """The best plans that can be divided, each beside what it is divided into."""
@@ -154,11 +164,14 @@ def is_expansive(plan: Plan, region: Program) -> bool:
 
 
 def _only_adds_to(plan: Plan, best: Plan) -> bool:
-    """Whether a plan has more stages than the best, and one of them alone is the same work: tuning it gains nothing."""
-    first = best.stages[0].choices[0]
-    alike = (stage.choices[0] for stage in plan.stages if stage.choices[0].family == first.family)
-    same = any(math.isclose(choice.estimate_us, best.estimate_us, rel_tol=0.01) for choice in alike)
-    longer = len(plan.stages) > len(best.stages) == 1 and plan.estimate_us < 1.05 * best.estimate_us
+    """Whether a plan has the work of each stage of a better one, and more stages besides: tuning it gains nothing."""
+
+    def is_repeated(first: Choice) -> bool:
+        alike = (stage.choices[0] for stage in plan.stages if stage.choices[0].family == first.family)
+        return any(math.isclose(choice.estimate_us, first.estimate_us, rel_tol=0.01) for choice in alike)
+
+    same = all(is_repeated(stage.choices[0]) for stage in best.stages)
+    longer = len(plan.stages) > len(best.stages) and plan.estimate_us < 1.05 * best.estimate_us
     return longer and same and not any(choice.family == LIBRARY for stage in plan.stages for choice in stage.choices)
 
 
@@ -171,8 +184,9 @@ def explore(
     if not search.plans:
         raise Unsupported("; ".join(search.pruned))
     plans = sorted(search.plans, key=search.plans.__getitem__)
-    close = (plan for plan in plans if search.plans[plan] <= PLAN_SLACK * search.plans[plans[0]])
-    kept = [plan for plan in close if not _only_adds_to(plan, plans[0])][:MOST_PLANS_KEPT]
+    close = [plan for plan in plans if search.plans[plan] <= PLAN_SLACK * search.plans[plans[0]]]
+    kept = [plan for n, plan in enumerate(close) if not any(_only_adds_to(plan, better) for better in close[:n])]
+    del kept[MOST_PLANS_KEPT:]
     slower = [
         f"plan [{plan.name}] would take about {plan.estimate_us:.3g} µs"
         + (", and stores more than it reads" if is_expansive(plan, region) else "")

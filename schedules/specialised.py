@@ -150,6 +150,12 @@ class Specialised(CudaFamily):
         return {self.row} in spans
 
     @cached_property
+    def small_terms(self) -> list[Dot]:
+        """Those of a product in parts, which go into its accumulator first."""
+        before = walk(*(step.args[2] for step in self.graph.steps.values() if self.promotes(step)))
+        return [node for node in before if isinstance(node, Dot)]
+
+    @cached_property
     def late_sums(self) -> list[Dot]:
         steps = (self.graph.steps[state.var] for fold in self.graph.live_folds for state in fold.states)
         return [step for step in steps if isinstance(step, Dot) and not isinstance(step.args[0], Fetch)]

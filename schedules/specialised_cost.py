@@ -45,6 +45,7 @@ class SpecialisedModel(Model):
         held = sum(
             self.elements(node)
             for node in self.graph.nodes
+            if node not in self.specialised.small_terms
             if node in states or (isinstance(node, Dot) and (node not in sums or self.family.promotes(node)))
         )
         held = held + sum(
@@ -97,6 +98,7 @@ class SpecialisedModel(Model):
     def matrix_us(self) -> Array:
         """The tensor cores idle for a moment in each step that hands them a computed operand."""
         steps = largest(self.repeats(*dot.args[:2]) for dot in self.specialised.late_sums)
+        steps = steps + sum(self.repeats(*dot.args[:2]) for dot in self.specialised.small_terms)
         return super().matrix_us() + HANDOVER_US * steps
 
     def arithmetic_us(self) -> Array:

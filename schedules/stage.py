@@ -154,9 +154,11 @@ class NestSearch:
         if self.setting.backend != "triton" and not plain:  # the CUDA generator's dots are all on the tensor cores
             parts = self.nest, family.graph, self.bucket
             raw = replace(layout, truncating=True)
-            whole = graph(raw) if any(dot.products == "leading" for dot in family.dots) else family.graph
-            if Specialised(self.nest, whole, self.bucket).obstacle(target) is None:
-                yield Specialised(self.nest, graph(replace(raw, lagging=True)), self.bucket)
+            is_parted = any(dot.products == "leading" for dot in family.dots)
+            for own in (raw, replace(raw, swapped=True))[: 1 + is_parted]:  # only a left operand can be computed
+                if not Specialised(self.nest, graph(own) if is_parted else family.graph, self.bucket).obstacle(target):
+                    yield Specialised(self.nest, graph(replace(own, lagging=True)), self.bucket)
+                    break
             alone, teamed = Warpwise(*parts), Warpwise(*parts, teamed=True)
             yield from (own for own in (alone, teamed) if own.obstacle(target) is None)
             self.obstacle = self.obstacle or alone.obstacle(target)

@@ -21,7 +21,7 @@ from nautilus.codegen.cuda.products import ProductWriter
 from nautilus.codegen.cuda.row_steps import RowStep, by_rows
 from nautilus.codegen.cuda.runs import Run
 from nautilus.codegen.cuda.scalars import NARROW, Vocabulary
-from nautilus.codegen.cuda.staging import store_by_copy
+from nautilus.codegen.cuda.staging import load_floats, store_by_copy
 from nautilus.ir.expr import Axis, Map, is_map
 from nautilus.ir.tile import Assign, Check, Dot, Enter, Loop, Statement, Store, Var, statements
 
@@ -149,7 +149,9 @@ class Consumer(ProductWriter):
 
     def _statement(self, statement: Statement, releases: list[Ring]) -> None:
         if isinstance(statement, Assign) and statement.var in self.layout.rings:
-            return  # it is taken where it is first used
+            if statement.var in self.layout.also_read:
+                load_floats(self, statement.var, self._taken(statement.var), self.layout)
+            return  # any other is taken where it is first used
         self._await(statement)
         if isinstance(statement, Assign):
             var, is_new = statement.var, statement.var not in self.known

@@ -22,7 +22,10 @@ def frame(kernel: Kernel, bucket: Bucket) -> Frame:
         ring.name = words.names.fresh(f"{ring.staged.transfer.descriptor.tensor.name}_ring")
     for ring in layout.rings.values():
         ring.name = (ring.owner or ring).name
-    producer, consumer = Producer(words, layout), Consumer(words, Forms(layout.survey, layout.rings), layout)
+    producer, consumer = (
+        Producer(words, layout),
+        Consumer(words, Forms(layout.survey, layout.rings.keys() - layout.also_read), layout),
+    )
     producer.write()
     consumer.write()
     out = Writer(words)

@@ -70,6 +70,9 @@ DEVICE void copies_have_written() { ORDERED("cp.async.bulk.wait_group 0;" ::); }
 DEVICE void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
   ORDERED("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a), "r"(b), "r"(c), "r"(d));
 }
+DEVICE void load_neighbours(u32 from, float& a, float& b) {
+  ORDERED("ld.shared.v2.f32 {%0, %1}, [%2];" : "=f"(a), "=f"(b) : "r"(from));
+}
 DEVICE void load_matrices(u32 from, u32& a, u32& b, u32& c, u32& d) {
   ORDERED("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];" : "=r"(a), "=r"(b), "=r"(c), "=r"(d) : "r"(from));
 }

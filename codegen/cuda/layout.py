@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import torch
+
 from nautilus.codegen.cuda.arrange import SkippingLoop, product_of
 from nautilus.codegen.cuda.forms import Forms, Spread
 from nautilus.codegen.cuda.scalars import NARROW
@@ -102,6 +104,7 @@ class Layout:
         if self.groups not in (1, 2, 3) or left_over or self.row_blocks != power_of_two_above(self.row_blocks):
             raise Unsupported(f"{self.kernel.tiles[self.row]} rows cannot be shared by {self.knobs['warps']} warps")
         self.rings: dict[Expr, Ring] = {}
+        self.also_read: set[Expr] = set()  # staged left operands on which the consumers do arithmetic too
         self._stage_operands(dots)
         self._share_rings()
         stores = (statement for statement in self.every if isinstance(statement, Store))
@@ -178,6 +181,7 @@ class Layout:
 
     def _stage_operands(self, dots: list[Dot]) -> None:
         operands = {side for dot in dots for side in dot.args[:2]}
+        float_lefts = {dot.args[0] for dot in dots if dot.args[0].dtype == torch.float32}
         in_maps = {arg for s in self.every for n in walk(*expressions(s)) if not isinstance(n, Dot) for arg in n.args}
         in_maps |= {s.value for s in self.every if isinstance(s, Assign | Store)}
         looped = {s.var for loop in self.every if isinstance(loop, Loop) for s in loop.body if isinstance(s, Assign)}
@@ -191,7 +195,9 @@ class Layout:
         for statement in self.every:
             if isinstance(statement, Assign) and isinstance(fetch := statement.value, Fetch):
                 found = transfer(fetch.tensor, fetch.offset, fetch.mask, self.ranges)
-                if found and statement.var in operands - in_maps:
+                both = statement.var in in_maps and statement.var in float_lefts & multiplied_at_once
+                if found and (both or statement.var in operands - in_maps):
+                    self.also_read.update([statement.var] * both)
                     slots = self.knobs["stages"] if statement.var in looped else 1
                     blocks = self.cluster if self._pair_shares(found) else 1
                     team = GROUP_THREADS if statement.var in multiplied_at_once else 32

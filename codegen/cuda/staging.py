@@ -1,10 +1,10 @@
-"""A warpgroup's moves between registers and shared memory: stores by the copy engine, and operands to hold."""
+"""A warpgroup's moves between registers and shared memory: stores by the copy engine, and operands to hold or read."""
 
 from nautilus.codegen.cuda.forms import Slot
 from nautilus.codegen.cuda.layout import DEPTH, GROUP_ROWS, STAGING_SLOTS, WARP_ROWS, WIDEST_SPAN, Layout, Staged
 from nautilus.codegen.cuda.producer import coordinates
 from nautilus.codegen.cuda.registers import RegisterWriter
-from nautilus.ir.tile import Store
+from nautilus.ir.tile import Store, Var
 
 
 def store_by_copy(out: RegisterWriter, store: Store, layout: Layout, in_piece: bool) -> None:
@@ -37,11 +37,34 @@ def store_by_copy(out: RegisterWriter, store: Store, layout: Layout, in_piece: b
 def load_operand(out: RegisterWriter, pairs: str, tile: str, staged: Staged, layout: Layout) -> None:
     """A left operand whose lines run along the sum, into `pairs` as the tensor cores take it from registers."""
     span, steps = staged.span_bytes, staged.span_width // DEPTH
-    block = f"group % {layout.sharers} * {layout.row_blocks} + m"
-    row = f"({block}) * {GROUP_ROWS} + threadIdx.x / 32 % 4 * {WARP_ROWS} + lane % 16"
+    row = f"{_first_row(layout, 'm')} + lane % 16"
     targets = ", ".join(f"{pairs}[2 * m + {n % 2}][2 * k + {n // 2}]" for n in range(4))
     with out.braces(f"EACH(m, {layout.row_blocks}) EACH(k, {staged.width // DEPTH})"):
         out.line(
             f"const u32 at = ({row}) * {span} + k % {steps} * 32 + lane / 16 * 16;",
-            f"load_matrices({tile} + k / {steps} * {staged.span_stride} + (at ^ at >> 3 & {span - 16}), {targets});",
+            f"load_matrices({_swizzled(tile, staged, steps)}, {targets});",
         )
+
+
+def load_floats(out: RegisterWriter, var: Var, tile: str, layout: Layout) -> None:
+    """A staged float32 left operand, into registers that lie as those of a result do."""
+    staged, form = layout.rings[var].staged, out.forms.usual(var)
+    span, steps, values = staged.span_bytes, staged.span_bytes // 32, out.name(var, form)
+    row = f"{_first_row(layout, 'm / 2')} + m % 2 * 8 + lane / 4"
+    out.declare(var, form)
+    with out.braces(f"EACH(m, {2 * layout.row_blocks}) EACH(k, {staged.width // 8})"):
+        out.line(
+            f"const u32 at = ({row}) * {span} + k % {steps} * 32 + lane % 4 * 8;",
+            f"load_neighbours({_swizzled(tile, staged, steps)}, {values}[m][2 * k], {values}[m][2 * k + 1]);",
+        )
+
+
+def _first_row(layout: Layout, block: str) -> str:
+    """Of this warp, in one of its warpgroup's blocks of rows."""
+    own = f"group % {layout.sharers} * {layout.row_blocks} + {block}"
+    return f"({own}) * {GROUP_ROWS} + threadIdx.x / 32 % 4 * {WARP_ROWS}"
+
+
+def _swizzled(tile: str, staged: Staged, steps: int) -> str:
+    """The address of byte `at` in the span that holds step k."""
+    return f"{tile} + k / {steps} * {staged.span_stride} + (at ^ at >> 3 & {staged.span_bytes - 16})"

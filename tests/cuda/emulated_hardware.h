@@ -140,6 +140,10 @@ inline void store_matrices(u32 to, u32 a, u32 b, u32 c, u32 d) {
   u32 pairs[] = {a, b, c, d}, lane = threadIdx.x % 32;
   for (u32 n = 0; n < 4; ++n) memcpy(&element_(own_block(), __shfl_sync(0, to, n * 8 + lane / 4) + lane % 4 * 4, 16), pairs + n, 4);
 }
+inline void load_neighbours(u32 from, float& a, float& b) {
+  const u32 words[] = {word_(own_block(), from), word_(own_block(), from + 4)};
+  memcpy(&a, words, 4), memcpy(&b, words + 1, 4);
+}
 inline void load_matrices(u32 from, u32& a, u32& b, u32& c, u32& d) {
   u32 *pairs[] = {&a, &b, &c, &d}, lane = threadIdx.x % 32;
   for (u32 n = 0; n < 4; ++n) *pairs[n] = word_(own_block(), __shfl_sync(0, from, n * 8 + lane / 4) + lane % 4 * 4);

@@ -64,3 +64,9 @@ def steps_run(schedule):
 
 def interpreted(schedule):
     return runtime.load(codegen.module_source(schedule, interpret=True), schedule.name, interpret=True)
+
+
+def on_gpu(schedule):
+    """For arguments and results on the CPU."""
+    kernel = runtime.load(codegen.module_source(schedule), schedule.name)
+    return lambda *args: [output.cpu() for output in kernel(*(arg.cuda() for arg in args))]

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import nautilus
-from nautilus import codegen, runtime
 from nautilus.ir import tile_evaluate
 from nautilus.ir.link import link
 from nautilus.ir.space import Plan, Setting
@@ -16,7 +15,7 @@ from nautilus.schedules.stage import StageSearch
 from nautilus.schedules.targets import DEFAULT
 from tests.cuda.emulation import emulated
 from tests.hazards.harness import positions
-from tests.schedules.picking import interpreted, looping
+from tests.schedules.picking import interpreted, looping, on_gpu
 from tests.schedules.running import meta, searched, spaces_of
 
 LENGTH, LOWEST = 300, torch.finfo(torch.float32).min
@@ -114,11 +113,6 @@ def test_a_stored_bias_hides_where_it_is_very_low(fill, monkeypatch):
         own = args | {"bias": args["bias"].clone()}
         own["bias"][place] = value
         torch.testing.assert_close(result(schedule, own), fn(**own), rtol=1e-2, atol=1e-2, equal_nan=True)
-
-
-def on_gpu(schedule):
-    kernel = runtime.load(codegen.module_source(schedule), schedule.name)
-    return lambda *args: [output.cpu() for output in kernel(*(arg.cuda() for arg in args))]
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ from nautilus.ir.space import Decision, Plan, Setting
 from nautilus.schedules import precision
 from nautilus.schedules.stage import StageSearch
 from nautilus.schedules.targets import DEFAULT, TARGETS
+from tests.codegen.machine_code import clobbered_operands
 from tests.cuda.emulation import emulated
-from tests.schedules.picking import interpreted, tile_sum
-from tests.schedules.running import searched, spaces_of
+from tests.schedules.picking import interpreted, on_gpu, tile_sum
+from tests.schedules.running import best_schedule, searched, spaces_of
 
 FUNCTIONS = {
     "linear": (lambda x, w: F.gelu(x @ w.T), [(70, 300), (40, 300)]),
@@ -32,15 +33,19 @@ RUNNERS = {
 }
 
 
-def in_parts(fn, args, backend):
+def in_parts(fn, args, backend, one_loop=False, **knobs):
     program, pieces = searched(fn, args, backend)
     (space,) = spaces_of(pieces)
-    programs = precision.in_parts(space.program, DEFAULT)
+    programs = precision.in_parts(space.program, DEFAULT, one_loop)
     stages = tuple(StageSearch(part, Setting(DEFAULT, backend), float("inf")).stage for part in programs)
 
     def chosen(stage):
         choice = next((c for c in stage.choices if c.family.startswith("cuda groups")), None)
         choice = choice or max(stage.choices[:50], key=lambda c: tile_sum(c, "i"))  # few blocks run soonest
+        if knobs and stage is stages[-1]:
+            groups = (c for c in stage.choices if c.family.startswith("cuda groups") and "j0" in c.knobs)
+            choice = next(c for c in groups if ("split" in c.knobs) == ("split" in knobs))
+            return replace(choice, knobs={**choice.knobs, "cluster": 1, **knobs})
         return replace(choice, knobs={**choice.knobs, "split": 2}) if "split" in choice.knobs else choice
 
     return link(program, pieces, {space: Decision(Plan("in parts", stages, ()), tuple(map(chosen, stages)))})
@@ -120,7 +125,7 @@ def test_a_large_layer_is_done_in_parts_unless_tf32_is_allowed():
 )
 def test_other_large_products_are_done_in_parts_too(fn, rows, depth):
     _, pieces = searched(fn, [torch.empty(rows, depth, device="meta") for _ in "xw"], "auto")
-    assert any(space.plans[0].name.endswith("in parts") for space in spaces_of(pieces))
+    assert any("in parts" in space.plans[0].name for space in spaces_of(pieces))
 
 
 @pytest.mark.usefixtures("error")
@@ -146,3 +151,52 @@ def test_all_parts_of_a_computed_operand_come_from_one_copy():
     copying, *later = precision.in_parts(spaces_of(pieces)[0].program, DEFAULT)
     assert [tensor.numel for tensor in copying.outputs] == [40 * 128]
     assert "x" not in {value.name for stage in later for value in stage.inputs}
+
+
+ONE_LOOP = {
+    "pairs_of_blocks": {"i0": 48, "i1": 128, "j0": 32, "warps": 8, "turns": 1, "cluster": 2, "run": 1, "stages": 3},
+    "two_spans_and_two_blocks_of_rows": {"i0": 48, "i1": 128, "j0": 64, "warps": 4, "turns": 0, "run": 0, "stages": 2},
+    "narrow_spans_split": {"i0": 32, "i1": 192, "j0": 16, "warps": 12, "turns": 1, "split": 2, "stages": 4},
+}
+
+
+@pytest.mark.parametrize("load", [emulated, pytest.param(on_gpu, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ONE_LOOP)
+def test_one_loop_parts_the_larger_operand_in_registers(name, load, monkeypatch):
+    monkeypatch.setattr(precision, "SHORTEST_MIXED", 100)
+    x, w = drawn([(40, 300), (250, 300)])
+    x[3, 5], w[7, 200] = torch.inf, -torch.inf
+    schedule = in_parts(lambda x, w: x @ w.T, [x, w], "cuda", one_loop=True, **ONE_LOOP[name])
+    assert [tensor.name for tensor in schedule.kernels[0].tensors].count("w") == 0
+    (got,), exact = load(schedule)(*ordered(schedule, [x, w])), x.double() @ w.double().T
+    finite = exact.isfinite()
+    torch.testing.assert_close(got[~finite].double(), exact[~finite], equal_nan=True)
+    assert errors([got[finite]], [exact[finite]])[0] < 3e-6
+
+
+@pytest.mark.parametrize("load", [interpreted, pytest.param(on_gpu, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["linear", "batched_then_reduced"])
+def test_one_loop_in_triton(name, load, monkeypatch):
+    monkeypatch.setattr(precision, "SHORTEST_MIXED", 100)
+    monkeypatch.setattr(precision, "NARROWEST_IN_ONE_LOOP", 16)
+    fn, shapes = FUNCTIONS[name]
+    args = drawn(shapes)
+    schedule = in_parts(fn, args, "triton", one_loop=True)
+    assert errors(load(schedule)(*ordered(schedule, args)), [fn(*(arg.double() for arg in args))])[0] < 3e-6
+
+
+def test_a_small_batch_reads_its_weight_once_and_keeps_the_tensor_cores_running():
+    args = [torch.empty(rows, 16384, device="meta") for rows in (128, 16384)]
+    schedule = best_schedule(FUNCTIONS["linear"][0], *args, backend="auto")
+    (kernel,) = (kernel for kernel in schedule.kernels if "w" in [tensor.name for tensor in kernel.tensors])
+    built = codegen.build(kernel, schedule.bucket, DEFAULT, listings=True)
+    assert built.spill_bytes == 0
+    assert "serialized" not in built.listings["log"]
+    assert all(kind in built.listings["sass"] for kind in ("F32.TF32", "F32.BF16", "LDS.64"))
+    assert clobbered_operands(built.listings["sass"]) == []
+
+
+def test_the_parts_of_a_weight_are_no_reason_for_batches():
+    args = [torch.empty(rows, 768, device="meta") for rows in (8192, 50304)]
+    schedule = best_schedule(lambda x, w: (x @ w.T).logsumexp(-1), *args, backend="auto")
+    assert len(schedule.kernels) <= 4
