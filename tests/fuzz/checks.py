@@ -17,12 +17,13 @@ from nautilus.ir.tile_check import check_tile_program
 from nautilus.pipeline import refuse_fallbacks, search
 from nautilus.schedules.targets import DEFAULT
 from tests.cuda.emulation import emulated
+from tests.fuzz.dividing import divided
 from tests.fuzz.oracle import Oracle
 from tests.schedules.picking import at_random, interpreted, steps_run, unpruned
 from tests.schedules.running import spaces_of
 
 BACKENDS = ("auto", "triton", "cuda")
-UNPRUNED_SHARE, MOST_DRAWS, MOST_STEPS = 0.3, 8, 150
+DIVIDED_SHARE, UNPRUNED_SHARE, MOST_DRAWS, MOST_STEPS = 0.5, 0.3, 8, 150
 
 
 def _require(complaint, form):
@@ -36,6 +37,7 @@ def check_off_gpu(program, emulate=False):
     """
     oracle, chance = Oracle(program), random.Random(f"{program.seed}{program.source}")
     traced = trace(program.function(), program.arguments(), program.dynamic, strict=True)
+    dividing = random.Random(program.seed)  # apart, so that a program that once failed keeps its schedules
     backend = "cuda" if emulate else "triton"
 
     def require(form, outputs, rounded=True):
@@ -53,6 +55,8 @@ def check_off_gpu(program, emulate=False):
             ("generated code", _generated),
         ):
             plans = {space: chance.choice(space.plans) for space in spaces_of(pieces)}
+            if dividing.random() < DIVIDED_SHARE:
+                plans = {space: divided(plan, backend, dividing) for space, plan in plans.items()}
             if chance.random() < UNPRUNED_SHARE:
                 plans = {space: unpruned(plan, backend) for space, plan in plans.items()}
             schedule, decisions = _affordable(algebra, pieces, plans, chance)

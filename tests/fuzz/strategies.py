@@ -172,6 +172,7 @@ class Builder:
         choices += ["(1 + {x}.tanh() / 16).cumprod({d})", "{x}.logcumsumexp({d})"] * x.floating
         if x.tensor.element_size() <= 4:
             choices += ["{x}.sort({d}).values", f"{{x}}.topk({min(n, 3)}, {{d}}).values"]
+            choices += ["{x}.median({d}, keepdim=True).values"] * (n <= 512)
         code, way = self.pick(*choices), self.pick("forwards", "backwards", "late")
         x = self.let(f"{x}.flip({d})", False) if way == "backwards" else x
         y = self.let(code.format(x=x, d=d), not code.endswith("values"))
@@ -213,10 +214,15 @@ class Builder:
         spellings = ["torch.where({c}, {x}, {fill})", "{x}.masked_fill(~{c}, {fill})"]
         if fill == "-inf":
             spellings.append("{x} + torch.zeros_like({x}).masked_fill(~{c}, -inf)  # mask")
+        if fill == "-1e9":
+            spellings += [
+                "{x} + (1 - {c}.to({x}.dtype)) * -1e9  # mask",
+                "{x} + torch.where({c}, 0, -1e9).to({x}.dtype)",
+            ]
         if fill == "0.0":
             spellings += ["{x} * {c}  # mask", f"{{x}}.tril({self.pick(0, -3, 40)})", "{x}.triu(1)"]
         code = self.pick(*spellings)
-        return self.let(code.format(x=x, c=self.condition(x) if "{c}" in code else None, fill=fill), False)
+        return self.let(code.format(x=x, c=self.condition(x) if "{c}" in code else None, fill=fill), fill == "-1e9")
 
     def attention(self, x):
         q = self.matrix(x)
@@ -226,7 +232,10 @@ class Builder:
         scores = self.let(f"{q} @ {k}.mT")
         scores = self.let(self.pick("{s} * 0.2", "{s} / -5", "({s} / 20).tanh() * 4").format(s=scores))
         if self.pick(True, True, False):
-            scores = self.mask(scores, self.pick("-inf", "-inf", "-8192.0"))
+            scores = self.mask(scores, self.pick("-inf", "-inf", "-8192.0", *["-1e9"] * (q.tensor.dtype != torch.half)))
+        elif self.pick(True, False):
+            bias = self.input((rows, keys), q.tensor.dtype, self.pick("hidden", "normal"))
+            scores = self.let(f"{scores} + {bias}  # mask")
         weights = self.let(self.pick("{s}.softmax(-1)", "{s}.softmax(-1)", "{s}.sigmoid()").format(s=scores))
         return self.let(f"{weights} @ {v}")
 
@@ -290,6 +299,8 @@ def programs(draw):
         x = builder.move(x)
         results.append(x.name)
     outputs = dict.fromkeys([builder.pick(results[-1], results[-1], *results), results[-1]])
-    sorts = any(".sort(" in step.code for step in builder.steps)  # a length that varies is left to PyTorch
+    sorts = any(
+        ".sort(" in step.code or ".median(" in step.code for step in builder.steps
+    )  # a length that varies is left to PyTorch
     dynamic = builder.pick(*[False] * 24, not sorts)
     return Program(builder.inputs, tuple(builder.steps), tuple(outputs), dynamic, builder.seed)
