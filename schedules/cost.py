@@ -290,7 +290,7 @@ class Model:
     def memory_us(self, resident: Array) -> tuple[Array, Array]:
         """The time of all blocks in device memory, and of one block in the cache."""
         by_tensor: dict[Any, Array] = {}
-        for tensor, offset in self.accesses:
+        for tensor, offset in self.family.distinct_accesses:
             by_tensor[tensor] = by_tensor.get(tensor, 0.0) + self.moved_bytes(tensor, offset)
         moved = sum(by_tensor.values())
         live = moved * np.minimum(resident * self.target.processors, self.blocks)

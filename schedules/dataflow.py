@@ -1,16 +1,18 @@
 """Who reads what in a program, where its matrix products are, and which tensors are stored so far."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from nautilus.ir.algebra import Definition, Program, Step, Update
 from nautilus.ir.build import substitute
-from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, reduces, tensors_read, walk
+from nautilus.ir.expr import Expr, Load, Reduce, Tensor, is_map, outside_reductions, reduces, tensors_read, walk
 from nautilus.ir.sizes import Bucket
+from nautilus.schedules.digits import points_read
 from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.products import is_contraction, stored_value
 
 THINNEST = 64  # a product with a dimension this thin waits for memory, and has arithmetic to spare
+FEWEST_TAPS = 4
 SHALLOWEST, LEAST_SHALLOW = 128, 1 << 20
 
 
@@ -94,10 +96,23 @@ class Dataflow:
         large = self.size(product.numel) >= max(self._largest_operand(product), LEAST_SHALLOW)
         return large and node.operands is not None and self.size(node.axis.size) <= SHALLOWEST
 
+    def slides(self, tensor: Tensor) -> bool:
+        """Whether it sums over windows that overlap, as a product or term by term."""
+        if total := self.products.get(tensor):
+            loads = [o for o in self.operands(tensor) if any({total.axis} < index.free for index in o.args)]
+        else:
+            loads = [node for node in outside_reductions(self.defined[tensor].body) if isinstance(node, Load)]
+        for source, count in Counter(load.tensor for load in loads).items():
+            points = (points_read(load, load.free, self.bucket) for load in loads if load.tensor == source)
+            if (total or count >= FEWEST_TAPS) and sum(points) >= 2 * self.size(source.numel):
+                return True
+        return False
+
     def end_of_epilogue(self, start: Tensor) -> Tensor:
         """The last and narrowest tensor that elementwise steps make of `start`, and through which all its uses pass."""
         best, waiting, worked = start, {start: list(self.users[start])}, False
-        plain = len(frozenset.intersection(*(side.free for side in self.products[start].body.args))) <= 1
+        total = self.products.get(start)
+        plain = total and len(frozenset.intersection(*(side.free for side in total.body.args))) <= 1
         while waiting and not waiting.keys() & self.stored and all(waiting.values()):
             place = min(users[0] for users in waiting.values())
             step = self.steps[place]

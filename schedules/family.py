@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,10 +11,12 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
+from nautilus.ir.affine import linear
 from nautilus.ir.build import TRUE, const, substitute
-from nautilus.ir.expr import Axis, Const, Expr, Fetch, in_order, is_map, walk
+from nautilus.ir.expr import Axis, Const, Expr, Fetch, Tensor, in_order, is_map, walk
 from nautilus.ir.graph import Fold, Graph, Role, State
 from nautilus.ir.sizes import Bucket, power_of_two_above
+from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Inside, Var
 from nautilus.schedules.branches import settled
@@ -26,6 +29,7 @@ WALK = "walk"  # the knob that counts the tiles of `Family.walked` which one blo
 MEMBER = "member"  # the axis that numbers the blocks of a team
 SMALLEST_MATRIX, LARGEST_MATRIX, LONGEST_PRODUCT, LARGEST_TILE = 16, 256, 512, 16384
 SHORTEST_FP8_TILE, SMALLEST_SKIPPED, WORTH_SKIPPING = 64, 64, 0.9
+NEAREST_SHIFT = 7
 SPLITS = (2, 3, 4, 8, 16, 32, 64, 128, 256, 1024)
 
 
@@ -59,6 +63,22 @@ class Family:
             own = {node.free} if isinstance(node, Dot | Var) else set()
             found[node] = own.union(*(found[arg] for arg in node.args))
         return found
+
+    @cached_property
+    def distinct_accesses(self) -> list[tuple[Tensor, Expr]]:
+        """Of loads that are shifted by a few elements along a line, as under a window, only one reaches the cache."""
+        found: list[tuple[Tensor, Expr]] = []
+        starts: dict[object, list[int]] = defaultdict(list)
+        for fetch in (node for node in self.graph.nodes if isinstance(node, Fetch)):
+            form = linear(fetch.offset)
+            shift, step = form.constant, form.terms.get(contiguous_axis(fetch.offset) or TRUE)
+            if isinstance(shift, int) and isinstance(step, int):
+                others = starts[fetch.tensor, fetch.offset - shift, shift % step]
+                if any(0 < abs(shift - other) <= NEAREST_SHIFT for other in others):
+                    continue
+                others.append(shift)
+            found.append((fetch.tensor, fetch.offset))
+        return found + [(store.tensor, store.offset) for store in self.graph.stores]
 
     @cached_property
     def matrix_axes(self) -> frozenset[Axis]:

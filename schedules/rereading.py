@@ -25,7 +25,7 @@ def cut_repeated_products(flow: Dataflow) -> None:
         if tensor in flow.products:
             held[tensor] = set() if flow.is_expansive(tensor) else {Load(tensor, step.axes)}
             continue
-        is_long = any(isinstance(n, Reduce) and flow.size(n.axis.size) > WIDEST_TILE for n in walk(step.body))
+        is_long = _is_long_pass(flow, step)
         sources = flow.inlined_in(step)
         earlier = set[Tensor]().union(*(passed[source] for source in sources))
         passed[tensor] = earlier.union(*(tensors_read(*held[source]) for source in sources if is_long))
@@ -40,6 +40,25 @@ def cut_repeated_products(flow: Dataflow) -> None:
             reads += apart and product in passed[tensor]
             if flow.volume(flow.products[product].body) > elements and _is_too_often(flow, product, reads * elements):
                 flow.stored.add(flow.end_of_epilogue(product))
+
+
+def cut_passed_windows(flow: Dataflow) -> None:
+    """A sum over windows is stored if a pass over it is followed by another reading, as under a normalisation."""
+    held: dict[Tensor, set[Tensor]] = {}
+    passed: dict[Tensor, set[Tensor]] = {}
+    for tensor, step in flow.defined.items():
+        sources = flow.inlined_in(step)
+        again, before = (set[Tensor]().union(*(found[source] for source in sources)) for found in (held, passed))
+        for window in sorted(again & before, key=flow.places.__getitem__):
+            flow.stored.add(flow.end_of_epilogue(window))
+        again, before = again - before, before - again
+        # A tile of a product serves a short pass too. Terms that are written out would stand twice.
+        spent = {w for w in again if _is_long_pass(flow, step) or (reduces(step.body) and w not in flow.products)}
+        held[tensor], passed[tensor] = {tensor} if flow.slides(tensor) else again - spent, before | spent
+
+
+def _is_long_pass(flow: Dataflow, step: Definition) -> bool:
+    return any(isinstance(node, Reduce) and flow.size(node.axis.size) > WIDEST_TILE for node in walk(step.body))
 
 
 def cut_scrambled_products(flow: Dataflow) -> None:
@@ -64,7 +83,8 @@ def cut_scrambled_products(flow: Dataflow) -> None:
 
 
 def _is_too_often(flow: Dataflow, product: Tensor, reads: int) -> bool:
-    most = 1 if flow.is_heavy(product) and not flow.is_shallow(product) else MOST_REPEATS
+    is_costly = (flow.is_heavy(product) and not flow.is_shallow(product)) or flow.slides(product)
+    most = 1 if is_costly else MOST_REPEATS
     return reads > most * flow.size(product.numel)
 
 

@@ -9,7 +9,7 @@ from nautilus.schedules.inlining import Inliner
 from nautilus.schedules.ordered import is_misplaced
 from nautilus.schedules.passes import cut_passed_reductions
 from nautilus.schedules.picks import needs_stored_sums
-from nautilus.schedules.rereading import cut_repeated_products, cut_scrambled_products
+from nautilus.schedules.rereading import cut_passed_windows, cut_repeated_products, cut_scrambled_products
 from nautilus.schedules.rounds import cut_rounds
 from nautilus.schedules.sharing import SMALL, cut_shared_maps, cut_shared_products
 from nautilus.schedules.stencils import cut_stencils
@@ -23,7 +23,7 @@ def planned_storage(program: Program, stored: set[Tensor]) -> Dataflow:
     flow = Dataflow(program, readers_first(live_steps(program)))
     flow.stored |= stored
     cut_compared_copies(flow)
-    rereading = cut_repeated_products, cut_scrambled_products, cut_passed_reductions
+    rereading = cut_passed_windows, cut_repeated_products, cut_scrambled_products, cut_passed_reductions
     for cut in (cut_between_products, cut_shared_products, *rereading, cut_shared_maps, cut_rounds, cut_stencils):
         cut(flow)
     _bound_sharing_no_product(flow)

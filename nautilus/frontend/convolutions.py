@@ -4,13 +4,15 @@ Biases are added outside the call, where they fuse. Activations lie with their c
 them: given any other layout, cuDNN transposes before and after each call.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 
 from nautilus.frontend.inplace import renamed
 from nautilus.frontend.names import Names
+from nautilus.frontend.short_convolutions import as_sum
 from nautilus.frontend.values import Body, Index, Value
 from nautilus.ir.algebra import Call, Definition, Program, Step, View
 from nautilus.ir.build import flatten, unflatten
@@ -24,9 +26,29 @@ def arrange_convolutions(program: Program, names: Names) -> Program:
     if not any(map(_is_convolution, program.steps)):
         return program
     for change in (_without_bias, _as_product):
-        steps = (new for s in program.steps for new in (change(s, names) if _is_convolution(s) else [s]))  # type: ignore[arg-type]
-        program = replace(program, steps=tuple(steps))
+        program = _changed(program, partial(change, names=names))
+    program = _with_short_ones_lifted(program)
     return _with_channels_last(program, names) if sum(map(_prefers_channels_last, program.steps)) > 1 else program
+
+
+def _with_short_ones_lifted(program: Program) -> Program:
+    """Where channels lie last, or will, cuDNN does better with one channel to a group than a sum written out does."""
+    fusing = {tensor for step in program.steps if isinstance(step, Definition) for tensor in step.reads}
+    calls = (step for step in program.steps if isinstance(step, Call) and _is_convolution(step))
+    sums = {call: as_sum(call, call.writes[0] in fusing) for call in calls}
+    go_last = sum(_prefers_channels_last(call) for call, own in sums.items() if not own) > 1
+
+    def chosen(call: Call) -> Iterator[Step]:
+        x, *_, groups = call.args
+        stays = groups != 1 and _prefers_channels_last(call) and (go_last or x.strides[1] == 1)
+        yield call if stays else sums[call] or call
+
+    return _changed(program, chosen)
+
+
+def _changed(program: Program, change: Callable[[Call], Iterable[Step]]) -> Program:
+    groups = (change(s) if isinstance(s, Call) and _is_convolution(s) else [s] for s in program.steps)
+    return replace(program, steps=tuple(step for group in groups for step in group))
 
 
 def _is_convolution(step: Step) -> bool:

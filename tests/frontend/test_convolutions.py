@@ -1,4 +1,4 @@
-"""Convolutions as library calls, and the kernels between them."""
+"""Convolutions as library calls with kernels between them, and short ones as sums."""
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ import nautilus
 from nautilus.ir.algebra import Call, Program
 from nautilus.schedules.regions import partition
 from tests.frontend.lifting import assert_lifts
+from tests.schedules.running import assert_right, meta, regions
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -25,7 +26,7 @@ def block(x, w, bias):
 
 
 def block_inputs():
-    return torch.randn(2, 8, 5, 6), torch.randn(8, 8, 3, 3) / 8, torch.randn(8)
+    return torch.randn(2, 32, 5, 6), torch.randn(32, 32, 3, 3) / 16, torch.randn(32)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -50,7 +51,7 @@ def test_kernels_write_over_the_results_of_convolutions():
     [
         lambda x, w, bias: ((y := F.conv2d(x, w, bias)), F.conv2d(y, w), y[:, 1:].mode().values),
         lambda x, w, bias: F.conv2d(F.conv2d(x.add_(1), w).mT[:, :, 1:], w, bias).flatten(1),
-        lambda x, w, bias: F.conv_transpose2d(F.conv2d(x, w[:, :1], bias, groups=8), w, bias, stride=2),
+        lambda x, w, bias: F.conv_transpose2d(F.conv2d(x, w[:, :1], bias, groups=32), w, bias, stride=2),
         lambda x, w, bias: F.conv1d(F.conv1d(x[..., 0], w[..., 0], bias), w[..., 1], bias),
     ],
     ids=["results and other calls", "views and writes", "grouped and transposed", "one dimension"],
@@ -64,3 +65,47 @@ def test_patches_of_few_channels_are_a_matrix_product():
     args = (torch.randn(shape).bfloat16() for shape in [(2, 3, 9, 13), (5, 3, 2, 4), (5,)])
     lifted = assert_lifts(lambda x, w, bias: F.conv2d(x, w, bias, stride=(2, 4)), *args, rtol=2e-2, atol=4e-2)
     assert [call.function for call in lifted.calls] == ["torch.ops.aten.mm.default"]
+
+
+SHORT = {
+    "depthwise": (lambda x, w, b: F.conv2d(x, w, b, padding=1, groups=6).relu(), (2, 6, 9, 13), (6, 1, 3, 3)),
+    "two_for_each": (lambda x, w, b: F.conv2d(x, w, b, (2, 1), (0, 2), (1, 3), 3), (2, 6, 9, 13), (6, 2, 2, 3)),
+    "causal": (lambda x, w, b: F.silu(F.conv1d(x, w, b, padding=3, groups=5)[..., :70]), (2, 5, 70), (5, 1, 4)),
+    "few_channels": (lambda x, w, b: F.conv2d(x, w, b, stride=2, padding=1).tanh(), (2, 3, 11, 37), (20, 3, 3, 3)),
+    "grouped_products": (lambda x, w, b: F.conv1d(x, w, b, padding="same", groups=2), (2, 8, 33), (16, 4, 5)),
+    "volume_then_pooled": (lambda x, w, b: F.max_pool3d(F.conv3d(x, w, b), 2), (1, 3, 5, 6, 9), (8, 3, 3, 3, 3)),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", SHORT)
+def test_a_short_convolution_is_a_kernel_of_ours(name, dtype, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    function, *shapes = SHORT[name]
+    torch.manual_seed(0)
+    args = [torch.randn(shape).to(device, dtype) for shape in (*shapes, shapes[1][:1])]
+    assert not nautilus.explain(function, *args).library_calls
+    assert_right(nautilus.compile(function, interpret=device == "cpu", effort="none", strict=True), function, args)
+
+
+def test_short_convolutions_serve_sizes_that_change():
+    layer = torch.nn.Conv2d(6, 6, 3, padding=1, groups=6)
+    assert not assert_lifts(lambda x: layer(x).relu(), torch.randn(2, 6, 9, 13), dynamic=True).calls
+
+
+def test_depthwise_work_with_channels_last_stays_with_cudnn():
+    function, *shapes = SHORT["depthwise"]
+    x, weight = map(torch.randn, shapes)
+    assert assert_lifts(function, x.contiguous(memory_format=torch.channels_last), weight, torch.randn(6)).calls
+
+
+@pytest.mark.parametrize("weight", [(64, 1, 3, 3), (64, 8, 3, 3)])
+@pytest.mark.parametrize("after", [lambda y: F.group_norm(y, 8), lambda y: F.max_pool2d(y, 3, 2)], ids=["norm", "pool"])
+def test_a_short_convolution_is_made_once(weight, after):
+    def function(x, w):
+        return after(F.conv2d(x, w, groups=64 if weight[1] == 1 else 1))
+
+    first, *rest = regions(function, meta(64, 64 if weight[1] == 1 else 8, 130, 130), meta(*weight))
+    assert [tensor.shape for tensor in first.outputs] == [(64, 64, 128, 128)]
+    assert "w" not in {value.name for region in rest for value in region.inputs}

@@ -81,7 +81,11 @@ class Sliding(Window):
         return tuple(min(k, size + pad) if isinstance(size, int) else k for k, size, pad in sides)
 
     def source(self, i: Index, tap: Expr) -> Index:
-        steps = zip(i[-self.rank :], unflatten(tap, self.taps), self.stride, self.padding, self.dilation, strict=True)
+        return self.under(i, unflatten(tap, self.taps))
+
+    def under(self, i: Index, tap: Sequence[Expr]) -> Index:
+        """As `source`, for a tap that is given along each dimension."""
+        steps = zip(i[-self.rank :], tap, self.stride, self.padding, self.dilation, strict=True)
         return (*i[: -self.rank], *(at * stride - pad + k * gap for at, k, stride, pad, gap in steps))
 
     def holds(self, i: Index, at: Index) -> Expr:
