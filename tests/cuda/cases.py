@@ -147,7 +147,7 @@ CASES = {
     "three_streams": (with_residual, _with_residual, 192, 128, FAST | {"warps": 12, "stages": 4, "run": 1}),
     "erf": (exact_gelu, _linear(70, 1096, 50), 64, 64, PLAIN),
     "transposed": (transposed_product, lambda d: (d.normal(1100, 136), d.weight(1100, 72)), 128, 64, FAST | {"run": 1}),
-    "triangle": (lower_half, _linear(200, 1096, 300), 128, 128, FAST | {"stages": 4, "run": 1}),
+    "triangle": (lower_half, _linear(200, 1096, 300), 128, 128, FAST | {"stages": 3, "run": 1}),
     "wide_result": (wide_product, _linear(70, 1096, 50), 64, 64, PLAIN),
     "vocabulary": (
         suite.linear_cross_entropy,

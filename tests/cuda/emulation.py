@@ -10,6 +10,8 @@ import torch
 
 from nautilus import codegen, runtime
 from nautilus.codegen.cuda.scalars import header
+from nautilus.errors import Unsupported
+from nautilus.schedules.targets import DEFAULT
 
 PROCESSORS = 2
 HARDWARE = Path(__file__).with_name("emulated_hardware.h").read_text()
@@ -41,6 +43,8 @@ def _emulated_product(match):
 
 class _Emulated:
     def __init__(self, kernel):
+        if kernel.shared_bytes > DEFAULT.shared_bytes:
+            raise Unsupported(f"no GPU would launch it with {kernel.shared_bytes} bytes of shared memory")
         self.kernel = kernel
         source = kernel.source.replace(header("hardware"), HARDWARE)
         source = re.sub(r"DEVICE void (product_(\w+?)_(\d+)_(\w)(\w))\(.*?\n}", _emulated_product, source, flags=re.S)
