@@ -2,7 +2,7 @@
 
 import re
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -48,10 +48,13 @@ class _Job:
     arguments: tuple[_Memory | int, ...]
     target: Target
     listings: bool
+    # The launch must find the binary. Inductor moves Triton's cache when it first compiles, which workers do not see.
+    cache: str = field(default_factory=lambda: knobs.cache.dir)
 
     def __call__(self) -> Resources:
         try:
-            with TRITON_LOCK:
+            with TRITON_LOCK, knobs.cache.scope():
+                knobs.cache.dir = self.cache
                 binary = self._compile()
         except Exception as error:  # Triton's passes raise many kinds
             cause = error

@@ -39,3 +39,13 @@ def test_the_shared_workers_build_real_kernels(rows):
     build = Builder(SETTING.target, shared_pool()).start(stage, stage.choices[0])
     assert build.failure is None
     assert build.resources.registers > 0
+
+
+def test_workers_follow_tritons_cache_when_it_moves(rows, tmp_path, monkeypatch):
+    """Inductor moves it. A launch that missed the workers' binary would build each candidate again, one at a time."""
+    pool = Pool(1)
+    pool.submit(os.getpid).result()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "moved"))
+    (stage,) = rows.spaces[0].plans[0].stages
+    assert Builder(SETTING.target, pool).start(stage, stage.choices[0]).failure is None
+    assert list((tmp_path / "moved").glob("*/*.cubin"))
