@@ -80,13 +80,14 @@ SHORT = {
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", SHORT)
-def test_a_short_convolution_is_a_kernel_of_ours(name, dtype, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_short_convolution_is_a_kernel_of_ours(name, dtype, device):
     function, *shapes = SHORT[name]
     torch.manual_seed(0)
     args = [torch.randn(shape).to(device, dtype) for shape in (*shapes, shapes[1][:1])]
     assert not nautilus.explain(function, *args).library_calls
-    assert_right(nautilus.compile(function, interpret=device == "cpu", effort="none", strict=True), function, args)
+    compiled = nautilus.compile(function, interpret=device == "cpu", effort="none", strict=True)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # or eager's own error would be the bound
+        assert_right(compiled, function, args)
 
 
 def test_short_convolutions_serve_sizes_that_change():
