@@ -268,7 +268,8 @@ def test_an_index_out_of_range_fails(function, good, bad):
 def test_what_cannot_be_lifted_is_a_call_with_a_reason():
     def function(x):
         values, _ = (x * 2).view(3, 4, 2).mode()
-        return torch.fft.rfft(values).abs() + F.conv1d(x[None], x[None])[0].sum()
+        long = x.repeat(1, 16)[None]  # A short convolution would be lifted.
+        return torch.fft.rfft(values).abs() + F.conv1d(long, long)[0].sum()
 
     calls = assert_lifts(function, torch.randn(3, 8), fallbacks=["aten.mode", "aten._fft_r2c", "aten.abs"]).calls
     assert "(x * 2).view(3, 4, 2).mode()" in calls[0].origin.line
