@@ -7,6 +7,7 @@ them: given any other layout, cuDNN transposes before and after each call.
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import TypeGuard
 
 import torch
 
@@ -34,7 +35,7 @@ def arrange_convolutions(program: Program, names: Names) -> Program:
 def _with_short_ones_lifted(program: Program) -> Program:
     """Where channels lie last, or will, cuDNN does better with one channel to a group than a sum written out does."""
     fusing = {tensor for step in program.steps if isinstance(step, Definition) for tensor in step.reads}
-    calls = (step for step in program.steps if isinstance(step, Call) and _is_convolution(step))
+    calls = filter(_is_convolution, program.steps)
     sums = {call: as_sum(call, call.writes[0] in fusing) for call in calls}
     go_last = sum(_prefers_channels_last(call) for call, own in sums.items() if not own) > 1
 
@@ -47,11 +48,11 @@ def _with_short_ones_lifted(program: Program) -> Program:
 
 
 def _changed(program: Program, change: Callable[[Call], Iterable[Step]]) -> Program:
-    groups = (change(s) if isinstance(s, Call) and _is_convolution(s) else [s] for s in program.steps)
+    groups = (change(s) if _is_convolution(s) else [s] for s in program.steps)
     return replace(program, steps=tuple(step for group in groups for step in group))
 
 
-def _is_convolution(step: Step) -> bool:
+def _is_convolution(step: Step) -> TypeGuard[Call]:
     if not isinstance(step, Call) or step.function != "torch.ops.aten.convolution.default":
         return False
     tensors = (*step.args[:2], step.args[2] or step.args[1], *step.results)
@@ -97,7 +98,7 @@ def _as_product(call: Call, names: Names) -> Iterator[Step]:
 
 
 def _prefers_channels_last(step: Step) -> bool:
-    if not isinstance(step, Call) or not _is_convolution(step):
+    if not _is_convolution(step):
         return False
     x, weight, *_, groups = step.args
     return len(x.shape) == 4 and x.dtype != torch.float64 and (groups == 1 or weight.shape[1] == 1)
