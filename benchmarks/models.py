@@ -32,7 +32,7 @@ import torch
 
 import nautilus
 from benchmarks.accuracy import judge
-from benchmarks.measure import ROUND_US, ROUNDS, Inputs, Kernel, captured, replay_us
+from benchmarks.measure import ROUND_US, ROUNDS, Inputs, Kernel, captured, peak_bytes, replay_us
 from benchmarks.model_cases import CASES, EPILOGUES, Case, LinearThen
 from benchmarks.suite import causal_attention, qkv
 from benchmarks.workload import Draw
@@ -65,13 +65,6 @@ def seconds_of(call: Callable[[], object]) -> float:
     call()
     torch.cuda.synchronize()
     return time.perf_counter() - began
-
-
-def peak_bytes(call: Callable[[], object]) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    call()
-    return torch.cuda.max_memory_allocated() - before
 
 
 def from_the_start(case: Case, step: Kernel, *args: torch.Tensor) -> Any:

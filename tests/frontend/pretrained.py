@@ -1,9 +1,9 @@
 """Published models with their real weights, in float32, held against eager. It downloads about 1.5 GB.
 
-    python -m tests.frontend.pretrained [--runner gpu|stages|tiles] [NAME ...]
+    python -m tests.frontend.pretrained [--runner gpu|interpreter|stages] [NAME ...]
 
-`gpu` runs the generated kernels. With no GPU, `stages` evaluates the algebra of each kernel as it was cut and
-rewritten, and `tiles` evaluates the kernels' tile programs, which is several times slower.
+`gpu` runs the generated kernels. With no GPU, `interpreter` runs the generated Triton kernels, which is slow, and
+`stages` evaluates the algebra of each kernel as it was cut and rewritten.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import transformers
 from nautilus import pipeline
 from nautilus.options import Options
 from tests.frontend.lifting import Evaluated
-from tests.frontend.scheduling import Scheduled, Staged
+from tests.frontend.scheduling import Staged
 
 MODELS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM),
@@ -34,7 +34,12 @@ class OnGpu(Evaluated):
         return pipeline.compile_program(program, Options(effort="none"), [])
 
 
-RUNNERS = {"gpu": OnGpu, "stages": Staged, "tiles": Scheduled}
+class Interpreted(Evaluated):
+    def runnable(self, program):
+        return pipeline.compile_program(program, Options(interpret=True), [])
+
+
+RUNNERS = {"gpu": OnGpu, "interpreter": Interpreted, "stages": Staged}
 
 
 def inputs_for(repository, model):
