@@ -2,13 +2,17 @@
 
 import re
 import subprocess
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 import triton
 from triton import knobs
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -42,19 +46,41 @@ class _Memory:
 
 
 @dataclass(frozen=True)
+class _Surroundings:
+    """Where the launching process looks for a binary, and the tools in its key. Inductor changes them as it compiles.
+
+    Triton remembers the first version of ptxas that it saw, so `version` may not be that of `ptxas`.
+    """
+
+    cache: str
+    ptxas: str
+    libdevice: str | None
+    version: str
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with knobs.cache.scope(), knobs.nvidia.scope(), mock.patch.object(CUDABackend, "hash", lambda _: self.version):
+            knobs.cache.dir, knobs.nvidia.ptxas, knobs.nvidia.libdevice_path = self.cache, self.ptxas, self.libdevice
+            yield
+
+
+def _gpu(target: Target) -> GPUTarget:
+    major, minor = target.capability
+    return GPUTarget("cuda", 10 * major + minor, 32)
+
+
+@dataclass(frozen=True)
 class _Job:
     source: str
     name: str
     arguments: tuple[_Memory | int, ...]
     target: Target
     listings: bool
-    # The launch must find the binary. Inductor moves Triton's cache when it first compiles, which workers do not see.
-    cache: str = field(default_factory=lambda: knobs.cache.dir)
+    surroundings: _Surroundings
 
     def __call__(self) -> Resources:
         try:
-            with TRITON_LOCK, knobs.cache.scope():
-                knobs.cache.dir = self.cache
+            with TRITON_LOCK, self.surroundings.entered():
                 binary = self._compile()
         except Exception as error:  # Triton's passes raise many kinds
             cause = error
@@ -72,8 +98,7 @@ class _Job:
     def _compile(self) -> Any:
         launcher = getattr(execute(self.source), self.name)
         kernel = launcher.kernel
-        major, minor = self.target.capability
-        gpu = GPUTarget("cuda", 10 * major + minor, 32)
+        gpu = _gpu(self.target)
         backend = make_backend(gpu)
         settings = launcher.options | {
             "debug": launcher.options.get("debug") or knobs.runtime.debug,
@@ -123,4 +148,6 @@ def build_job(code: KernelCode, bucket: Bucket, target: Target, listings: bool) 
             return 0 if parameter.on_host else _Memory(parameter.dtype)
         return bucket.typical(parameter)
 
-    return _Job(code.support.module([code.source]), code.name, tuple(map(stand_in, code.parameters)), target, listings)
+    source, arguments = code.support.module([code.source]), tuple(map(stand_in, code.parameters))
+    tools = knobs.nvidia.ptxas.path, knobs.nvidia.libdevice_path, make_backend(_gpu(target)).hash()
+    return _Job(source, code.name, arguments, target, listings, _Surroundings(knobs.cache.dir, *tools))

@@ -1,5 +1,6 @@
 """The machine code that comes out, and that a launch finds what was built ahead."""
 
+import os
 import pickle
 import re
 import subprocess
@@ -13,6 +14,7 @@ import sympy
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
 
 from benchmarks import suite
 from benchmarks.workload import Draw
@@ -139,6 +141,21 @@ def test_a_launch_finds_what_another_process_built(pretend_gpu):
     for program, args in cases:
         pretend_gpu.load(program)(*args)
     assert pretend_gpu.hits == [True] * 3
+
+
+def test_a_launch_finds_it_after_inductor_has_changed_tritons_tools(pretend_gpu, tmp_path, monkeypatch):
+    """Workers have their own idea of the tools. A launch that missed their binaries would build each one again."""
+    environment = dict(os.environ)
+    libdevice = tmp_path / "libdevice.10.bc"
+    libdevice.write_bytes(b"another, which this kernel does not link")
+    monkeypatch.setenv("TRITON_LIBDEVICE_PATH", str(libdevice))
+    monkeypatch.setattr(CUDABackend, "hash", lambda _: "the ptxas that this process saw first")
+    program = elementwise(64, [BF16], lambda i, x: [x])
+    job = pickle.dumps(codegen.build_job(program.kernels[0], program.bucket, DEFAULT))
+    worker = "import pickle, sys; pickle.load(sys.stdin.buffer)()"
+    subprocess.run([sys.executable, "-c", worker], input=job, env=environment, check=True)
+    pretend_gpu.load(program)(torch.ones(64, dtype=BF16))
+    assert pretend_gpu.hits == [True]
 
 
 def test_the_short_launch_path_makes_the_call_that_triton_does(pretend_gpu):

@@ -2,7 +2,7 @@
 
     python -m tests.frontend.pretrained [--runner gpu|interpreter|stages] [NAME ...]
 
-`gpu` runs the generated kernels. With no GPU, `interpreter` runs the generated Triton kernels, which is slow, and
+`gpu` runs the generated kernels. With no GPU, `interpreter` runs generated Triton kernels with larger tiles, and
 `stages` evaluates the algebra of each kernel as it was cut and rewritten.
 """
 
@@ -17,7 +17,7 @@ import transformers
 from nautilus import pipeline
 from nautilus.options import Options
 from tests.frontend.lifting import Evaluated
-from tests.frontend.scheduling import Staged
+from tests.frontend.scheduling import Interpreted, Staged
 
 MODELS = {
     "smollm2": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM),
@@ -32,11 +32,6 @@ PROMPT, NEW_TOKENS, MOST_ERROR = "The capital of France is", 4, 1e-4
 class OnGpu(Evaluated):
     def runnable(self, program):
         return pipeline.compile_program(program, Options(effort="none"), [])
-
-
-class Interpreted(Evaluated):
-    def runnable(self, program):
-        return pipeline.compile_program(program, Options(interpret=True), [])
 
 
 RUNNERS = {"gpu": OnGpu, "interpreter": Interpreted, "stages": Staged}

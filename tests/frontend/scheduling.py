@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from nautilus import pipeline
+from nautilus import codegen, pipeline, runtime
 from nautilus.ir import tile_evaluate
 from nautilus.ir.evaluate import Memory, evaluate
 from nautilus.ir.link import link
@@ -13,18 +13,23 @@ from nautilus.schedules.targets import DEFAULT
 from tests.frontend.lifting import Evaluated
 from tests.schedules.running import spaces_of
 
-LARGEST_TILE = 1 << 22
+LARGEST_TILE = 1 << 20  # as in Triton
 
 
 class Scheduled(Evaluated):
     """The tile programs of the best plans and families."""
 
     def runnable(self, program):
-        pieces = pipeline.search(program, Setting(DEFAULT, "triton"))
-        plans = {space: space.plans[0] for space in spaces_of(pieces)}
-        decisions = {space: Decision(plan, tuple(map(_coarsened, plan.stages))) for space, plan in plans.items()}
-        schedule = link(program, pieces, decisions)
+        schedule = _coarse_schedule(program)
         return lambda *args: tile_evaluate.run(schedule, args)
+
+
+class Interpreted(Evaluated):
+    """The same as generated Triton, in its interpreter."""
+
+    def runnable(self, program):
+        source = codegen.module_source(_coarse_schedule(program), interpret=True)
+        return runtime.load(source, program.name, interpret=True)
 
 
 class Staged(Evaluated):
@@ -51,12 +56,19 @@ def _run_pieces(program, pieces, args):
     return tuple(map(memory.value, program.outputs))
 
 
+def _coarse_schedule(program):
+    pieces = pipeline.search(program, Setting(DEFAULT, "triton"))
+    plans = {space: space.plans[0] for space in spaces_of(pieces)}
+    decisions = {space: Decision(plan, tuple(map(_coarsened, plan.stages))) for space, plan in plans.items()}
+    return link(program, pieces, decisions)
+
+
 def _coarsened(stage):
     """The best family, with tiles far larger than a GPU could hold, since the evaluator takes its time over each."""
     choice = stage.choices[0]
     kernels = stage.lower(choice).kernels
     tiles = dict(kernels[0].tiles) if kernels else {}
-    knobs = {**choice.knobs, **({"split": 2} if "split" in choice.knobs else {})}
+    knobs = {knob: {"split": 2, "tma": 0}.get(knob, value) for knob, value in choice.knobs.items()}
     for axis in sorted(tiles, key=lambda axis: axis.name):
         room = LARGEST_TILE * tiles[axis] // math.prod(tiles.values())
         if axis.name in knobs:
