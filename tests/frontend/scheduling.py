@@ -20,15 +20,15 @@ class Scheduled(Evaluated):
     """The tile programs of the best plans and families."""
 
     def runnable(self, program):
-        schedule = _coarse_schedule(program)
+        schedule = _scheduled(program, lambda stage: _coarsened(stage, stage.choices[0]))
         return lambda *args: tile_evaluate.run(schedule, args)
 
 
 class Interpreted(Evaluated):
-    """The same as generated Triton, in its interpreter."""
+    """The best plans as generated Triton in its interpreter, which takes its time over each block."""
 
     def runnable(self, program):
-        source = codegen.module_source(_coarse_schedule(program), interpret=True)
+        source = codegen.module_source(_scheduled(program, _with_fewest_blocks), interpret=True)
         return runtime.load(source, program.name, interpret=True)
 
 
@@ -56,16 +56,22 @@ def _run_pieces(program, pieces, args):
     return tuple(map(memory.value, program.outputs))
 
 
-def _coarse_schedule(program):
+def _scheduled(program, pick):
     pieces = pipeline.search(program, Setting(DEFAULT, "triton"))
     plans = {space: space.plans[0] for space in spaces_of(pieces)}
-    decisions = {space: Decision(plan, tuple(map(_coarsened, plan.stages))) for space, plan in plans.items()}
+    decisions = {space: Decision(plan, tuple(map(pick, plan.stages))) for space, plan in plans.items()}
     return link(program, pieces, decisions)
 
 
-def _coarsened(stage):
-    """The best family, with tiles far larger than a GPU could hold, since the evaluator takes its time over each."""
-    choice = stage.choices[0]
+def _with_fewest_blocks(stage):
+    leaders = {choice.family: choice for choice in reversed(stage.choices)}
+    size = stage.program.bucket.typical
+    coarse = (_coarsened(stage, choice) for choice in leaders.values())
+    return min(coarse, key=lambda choice: sum(size(kernel.blocks) for kernel in stage.lower(choice).kernels))
+
+
+def _coarsened(stage, choice):
+    """With tiles far larger than a GPU could hold, since the evaluator takes its time over each."""
     kernels = stage.lower(choice).kernels
     tiles = dict(kernels[0].tiles) if kernels else {}
     knobs = {knob: {"split": 2, "tma": 0}.get(knob, value) for knob, value in choice.knobs.items()}
