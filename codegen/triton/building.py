@@ -46,21 +46,20 @@ class _Memory:
 
 
 @dataclass(frozen=True)
-class _Surroundings:
-    """Where the launching process looks for a binary, and the tools in its key. Inductor changes them as it compiles.
+class _Tools:
+    """Those in the key under which the launching process looks for a binary. Inductor changes them as it compiles.
 
     Triton remembers the first version of ptxas that it saw, so `version` may not be that of `ptxas`.
     """
 
-    cache: str
     ptxas: str
     libdevice: str | None
     version: str
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
-        with knobs.cache.scope(), knobs.nvidia.scope(), mock.patch.object(CUDABackend, "hash", lambda _: self.version):
-            knobs.cache.dir, knobs.nvidia.ptxas, knobs.nvidia.libdevice_path = self.cache, self.ptxas, self.libdevice
+    def in_use(self) -> Iterator[None]:
+        with knobs.nvidia.scope(), mock.patch.object(CUDABackend, "hash", lambda _: self.version):
+            knobs.nvidia.ptxas, knobs.nvidia.libdevice_path = self.ptxas, self.libdevice
             yield
 
 
@@ -76,11 +75,11 @@ class _Job:
     arguments: tuple[_Memory | int, ...]
     target: Target
     listings: bool
-    surroundings: _Surroundings
+    tools: _Tools
 
     def __call__(self) -> Resources:
         try:
-            with TRITON_LOCK, self.surroundings.entered():
+            with TRITON_LOCK, self.tools.in_use():
                 binary = self._compile()
         except Exception as error:  # Triton's passes raise many kinds
             cause = error
@@ -149,5 +148,5 @@ def build_job(code: KernelCode, bucket: Bucket, target: Target, listings: bool) 
         return bucket.typical(parameter)
 
     source, arguments = code.support.module([code.source]), tuple(map(stand_in, code.parameters))
-    tools = knobs.nvidia.ptxas.path, knobs.nvidia.libdevice_path, make_backend(_gpu(target)).hash()
-    return _Job(source, code.name, arguments, target, listings, _Surroundings(knobs.cache.dir, *tools))
+    tools = _Tools(knobs.nvidia.ptxas.path, knobs.nvidia.libdevice_path, make_backend(_gpu(target)).hash())
+    return _Job(source, code.name, arguments, target, listings, tools)

@@ -12,9 +12,11 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Protocol
+
+from triton import knobs
 
 from nautilus.errors import Unsupported, without_frames
 
@@ -46,6 +48,12 @@ class Inline:
 
 class Lost(Unsupported):
     """A worker died or hung. That may be the machine's fault and not the job's."""
+
+
+def _with_cache(folder: str, job: Job) -> Any:
+    """Binaries go where the launch will look. Inductor moves that place when it first compiles."""
+    knobs.cache.dir = folder
+    return job()
 
 
 class _Nursery:
@@ -122,7 +130,7 @@ class Pool:
         if threadsafe and not (self._nursery and self._nursery.ready):  # its imports can take most of a short budget
             return self._meanwhile.submit(job)
         future: Future[Any] = Future()
-        self._jobs.put((job, future))
+        self._jobs.put((partial(_with_cache, knobs.cache.dir, job), future))
         self.start()
         return future
 

@@ -1,13 +1,15 @@
 import os
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
 
 from nautilus.errors import Unsupported
 from nautilus.tuning.builds import Builder
 from nautilus.tuning.pool import Lost, Pool, shared_pool
-from tests.tuning.machines import SETTING, Unbuilt
+from tests.tuning.machines import SETTING, Searched, Unbuilt, row_sums
 
 
 def test_a_failure_a_crash_and_a_hang_each_cost_one_job():
@@ -41,11 +43,13 @@ def test_the_shared_workers_build_real_kernels(rows):
     assert build.resources.registers > 0
 
 
-def test_workers_follow_tritons_cache_when_it_moves(rows, tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", ["triton", "cuda"])
+def test_workers_follow_tritons_cache_when_it_moves(backend, tmp_path, monkeypatch):
     """Inductor moves it. A launch that missed the workers' binary would build each candidate again, one at a time."""
     pool = Pool(1)
     pool.submit(os.getpid).result()
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "moved"))
+    rows = Searched(row_sums, torch.randn(6, 200), setting=replace(SETTING, backend=backend))
     (stage,) = rows.spaces[0].plans[0].stages
     assert Builder(SETTING.target, pool).start(stage, stage.choices[0]).failure is None
     assert list((tmp_path / "moved").glob("*/*.cubin"))
