@@ -147,7 +147,8 @@ class Printer:
         if node.op == "where":
             return select(*codes)
         if node in self.survey.rounded_quotients:
-            return call("_divide", *codes)
+            shared = dtype == torch.float32 and len(self.kernel.span(node.args[1])) < len(self.kernel.span(node))
+            return call("_divide_by_shared" if shared else "_divide", *codes)
         if dtype.is_floating_point:
             return operators.real(node.op, codes)
         return operators.integer(node.op, codes, [self.ranges.of(arg) for arg in node.args])

@@ -141,6 +141,18 @@ def _divide(a, b):
 
 
 @_jit
+def _divide_by_shared(a, b):
+    # The same with no branch, where many elements share a divisor: one exact reciprocal, and a correction for each.
+    # The divisor is first brought away from the ends of the range, where its reciprocal would lose bits.
+    scale = tl.where(tl.abs(b) < 2.0**-64, 2.0**64, tl.where(tl.abs(b) > 2.0**64, 2.0**-64, 1.0))
+    a, b = a * scale, b * scale
+    inverse = _divide(tl.full((), 1.0, tl.float32), b)
+    rough = a * inverse
+    rest = tl.fma(rough, -b, a)
+    return tl.where((rest != 0) & (tl.abs(rest) < float("inf")), tl.fma(rest, inverse, rough), rough)
+
+
+@_jit
 def _floor_divide(a, b):
     rest = a % b
     return a // b - ((rest != 0) & ((rest < 0) != (b < 0))).to(rest.dtype)

@@ -10,7 +10,7 @@ from nautilus.ir import tile_evaluate
 from nautilus.ir.build import apply, cast, const, fetch, where
 from nautilus.ir.expr import Axis, Tensor
 from nautilus.ir.ops import BITWISE, OPERATORS
-from nautilus.ir.tile import Collapse, Enter, Store
+from nautilus.ir.tile import BLOCK, Collapse, Enter, Store
 from nautilus.schedules.targets import DEFAULT
 from tests.codegen.programs import BF16, F32, TRUE, ZERO, agree, elementwise, loaded, one_kernel
 
@@ -150,6 +150,29 @@ def test_a_whole_quotient_is_whole(device):
     program = elementwise(len(n), [F32] * 2, lambda i, x, y: [apply("floor", x / y), cast(x / y, torch.int32)])
     assert "_divide(" in codegen.kernel_source(program.kernels[0], program.bucket)
     agree(program, 7 * n, n, device=device, rtol=0, atol=0)
+
+
+def test_a_quotient_by_a_shared_divisor_is_correctly_rounded(device):
+    random = torch.Generator().manual_seed(0)
+    plain = (torch.rand(2, 256 - len(hard(F32)), generator=random) * 40 - 20).exp2()
+    plain[:, :30] = torch.arange(1.0, 31) * torch.tensor([[49], [7]])
+    x, y = (torch.cat([hard(F32), side]) for side in plain)
+    i, j = Axis("i", 256), Axis("j", 256)
+    inputs, outputs = (
+        [Tensor.dense(name, [256] * rank, F32) for name in names] for names, rank in (("xy", 1), ("qw", 2))
+    )
+    quotient = fetch(inputs[0], j) / fetch(inputs[1], i)
+    stores = (
+        Store(out, i * 256 + j, value, TRUE)
+        for out, value in zip(outputs, (quotient, apply("floor", quotient)), strict=True)
+    )
+    program = one_kernel("shared", inputs, outputs, {i: 8, j: 256}, 32, [Enter(i, BLOCK * 8), Enter(j, ZERO), *stores])
+    assert "_divide_by_shared(" in codegen.kernel_source(program.kernels[0], program.bucket)
+    (got, expected), (whole, expected_whole) = results(program, (x, y), device)
+    tiny = (expected != 0) & (expected.abs() < 2**-38)  # whose last place decides nothing
+    assert_same_bits(got[~tiny], expected[~tiny], "quotient")
+    torch.testing.assert_close(got[tiny], expected[tiny], rtol=2**-22, atol=2**-149)
+    assert_same_bits(whole, expected_whole, "floor")
 
 
 def test_fma_rounds_once(device):
