@@ -12,12 +12,11 @@ import numpy as np
 import torch
 
 from nautilus.ir.affine import linear
-from nautilus.ir.build import const
 from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, is_map, walk
 from nautilus.ir.graph import Fold, Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.space import Choice, shapes_blocks
-from nautilus.ir.strides import contiguous_axis, is_aligned
+from nautilus.ir.strides import VECTOR_BYTES, contiguous_axis, vector_bytes
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running
 from nautilus.schedules.family import SPLIT, WALK, Family
@@ -33,6 +32,7 @@ SECTOR = 32  # the fewest bytes that a read moves
 MOST_REGISTERS, MOST_THREADS = 255, 2048
 MOST_MEMBERS, MOST_VARIED, REFINEMENTS, CHOICES_KEPT, SLOWEST_KEPT = 6000, 60, 3, 400, 2.5
 MOST_OF_A_SHAPE = 64
+MOST_IDLE = 0.1  # of the parts of a split
 Array = Any
 
 
@@ -42,11 +42,7 @@ def matrix_rate(dtype: torch.dtype, products: str, target: Target) -> float:
 
 def is_misaligned(operand: Expr) -> bool:
     """Whether the lines of a stored 16-bit matrix start off a vector's boundary, so that it is loaded in scraps."""
-    if not isinstance(operand, Fetch) or operand.dtype.itemsize != 2:
-        return False
-    terms = linear(operand.offset).terms.items()
-    known = {atom: step for atom, step in terms if isinstance(atom, Axis) and isinstance(step, int) and step > 0}
-    return 1 in known.values() and not is_aligned(sum((a * step for a, step in known.items()), const(0)), 2)
+    return isinstance(operand, Fetch) and operand.dtype.itemsize == 2 and vector_bytes(operand.offset, 2) < VECTOR_BYTES
 
 
 def is_fp8(dot: Dot) -> bool:
@@ -119,7 +115,8 @@ class Model:
         return np.where(skips, np.array(shares)[which.ravel()], bounded)
 
     def leaves_parts_idle(self, steps: Array) -> Array:
-        return np.ceil(steps / self.parts) * (self.parts - 1) >= steps
+        each = np.ceil(steps / self.parts)
+        return (each * (self.parts - 1) >= steps) & (each * self.parts > steps * (1 + MOST_IDLE))
 
     def span(self, node: Expr) -> list[Axis]:
         return [axis for axis in node.free if self.graph.roles[axis] != Role.POINT]

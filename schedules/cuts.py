@@ -6,10 +6,11 @@ from dataclasses import replace
 import torch
 
 from nautilus.ir.algebra import Definition, Program, Update
-from nautilus.ir.build import Rewriter, address, cast, fetch, load, widen
-from nautilus.ir.expr import Axis, Expr, Load, Reduce, Tensor, in_order, is_map, walk
+from nautilus.ir.build import Rewriter, address, cast, load, widen
+from nautilus.ir.expr import Axis, Expr, Fetch, Load, Reduce, Tensor, in_order, is_map, walk
 from nautilus.ir.sizes import Bucket, ceil_div, contiguous_strides
 from nautilus.ir.space import Variant
+from nautilus.ir.strides import contiguous_axis
 from nautilus.schedules.canonical import canonical
 from nautilus.schedules.cost import is_misaligned
 from nautilus.schedules.dataflow import elements_read
@@ -93,9 +94,13 @@ class Cuts:
         while any(name == tensor.name for step in self.steps for tensor in (*step.reads, *step.writes)):
             name += "_"
         shape = tuple(axis.size for axis in in_order(value.free))
-        long = len(shape) > 1 and isinstance(shape[-1], int) and shape[-1] > SHORTEST_PADDED
-        padded = (*shape[:-1], LINE * ceil_div(shape[-1], LINE)) if long else shape
-        return Tensor(name, shape, self.types[value], contiguous_strides(padded))
+        along = contiguous_axis(_fetched(value).offset) if (value,) in self.aligning else None  # it is not transposed
+        axes = sorted(in_order(value.free), key=lambda axis: axis is along)
+        lengths = [axis.size for axis in axes]
+        if len(lengths) > 1 and isinstance(lengths[-1], int) and lengths[-1] > SHORTEST_PADDED:
+            lengths[-1] = LINE * ceil_div(lengths[-1], LINE)
+        strides = dict(zip(axes, contiguous_strides(lengths), strict=True))
+        return Tensor(name, shape, self.types[value], tuple(strides[axis] for axis in in_order(value.free)))
 
 
 def _is_used_often(operand: Expr, product: Reduce, bucket: Bucket) -> bool:
@@ -107,10 +112,14 @@ def _is_expansive(value: Expr, bucket: Bucket) -> bool:
 
 
 def _is_worth_aligning(operand: Expr, product: Reduce, bucket: Bucket) -> bool:
+    is_stored = isinstance(stored_value(operand), Load)
+    return is_stored and _is_used_often(operand, product, bucket) and is_misaligned(_fetched(operand))
+
+
+def _fetched(operand: Expr) -> Fetch:
     loaded = stored_value(operand)
-    if not isinstance(loaded, Load) or not _is_used_often(operand, product, bucket):
-        return False
-    return is_misaligned(fetch(loaded.tensor, *address(loaded.tensor, loaded.args)))
+    assert isinstance(loaded, Load)
+    return Fetch(loaded.tensor, *address(loaded.tensor, loaded.args))
 
 
 def _gathers(operand: Expr) -> bool:

@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from nautilus.ir.expr import Axis, Expr, Fetch, Map, is_map, walk
+from nautilus.ir.expr import Axis, Expr, Fetch, Map, Tensor, is_map, walk
 from nautilus.ir.graph import Fold, Role
 from nautilus.ir.ops import OPERATORS
 from nautilus.ir.sizes import power_of_two_above
-from nautilus.ir.strides import VECTOR_BYTES, contiguous_axis
+from nautilus.ir.strides import contiguous_axis, vector_bytes
 from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Inside, Running, Store
 from nautilus.schedules import cost
@@ -172,7 +172,7 @@ class WarpwiseModel(Model):
         widths: dict[Axis | None, int] = {}
         for tensor, offset in sorted(self.accesses, key=lambda access: self.size(access[0].span)):
             if len(self.span(offset)) > 1 or len(axes) == 1:
-                widths[contiguous_axis(offset)] = VECTOR_BYTES // tensor.dtype.itemsize
+                widths[contiguous_axis(offset)] = self._at_once(tensor, offset)
         reduced = {node.axis for node in self.graph.nodes if isinstance(node, Collapse)}
         leads = [a for a in axes if a in widths] or [a for a in axes if a not in reduced][:1] or axes[:1]
         lanes = {axis: np.clip(self.tiles[axis] / widths.get(axis, 1), 1, WARP) for axis in leads}
@@ -192,8 +192,10 @@ class WarpwiseModel(Model):
             lanes = np.where(self.filled & (paired not in span), 1, lanes / math.prod(reduced))
         return np.maximum(self.elements(node) / lanes, 1)
 
-    def _is_vector(self, offset: Expr) -> bool:
-        return contiguous_axis(offset) in self.span(offset)
+    def _at_once(self, tensor: Tensor, offset: Expr) -> int:
+        """The elements that one instruction of a thread moves."""
+        width = tensor.dtype.itemsize
+        return max(vector_bytes(offset, width) // width, 1) if contiguous_axis(offset) in self.span(offset) else 1
 
     def registers(self) -> Array:
         states = [state.var for fold in self.graph.live_folds for state in fold.states]
@@ -205,7 +207,7 @@ class WarpwiseModel(Model):
             loops = self.loops(fetch.free)
             looks_up = any(isinstance(node, Fetch) and self.span(node) for node in walk(fetch.offset))
             if not looks_up or self.picks_rows(fetch.offset):
-                packing = fetch.dtype.itemsize / 4 if self._is_vector(fetch.offset) else 1
+                packing = fetch.dtype.itemsize / 4 if self._at_once(fetch.tensor, fetch.offset) > 1 else 1
                 loaded[loops] = loaded.get(loops, 0.0) + self.own(fetch) * packing * self._distinct_share(
                     fetch.offset, fetch.tensor
                 )
@@ -252,8 +254,7 @@ class WarpwiseModel(Model):
                 total = total + count * (0.4 if node in packed else 0.8)
                 special = special + count * OPERATORS[node.op].special
         for tensor, offset in self.accesses:
-            share = tensor.dtype.itemsize / VECTOR_BYTES if self._is_vector(offset) else 1
-            total = total + self.own(offset) * self.repeats(offset) * share * 2
+            total = total + self.own(offset) * self.repeats(offset) / self._at_once(tensor, offset) * 2
         total = total + sum(self.repeats(axis) * 12 for axis in self.family.nesting)
         if self.warpwise.paired:  # slow operations hide only behind the next row's arithmetic, in the same warp
             alone = np.where(self.overlap, 1 / self.rows + 0.05, 1)
@@ -273,6 +274,15 @@ class WarpwiseModel(Model):
         rounds = sum(1 + any(state.carried is not state.old for state in fold.states) for fold in folds)
         whole = [] if folds else [n for n in self.graph.nodes if isinstance(n, Collapse) and n.axis in shared]
         return rounds + len(whole), sum(self.own(node) for node in (*sent, *whole))
+
+    def scattering(self) -> Array:
+        """How much slower memory is where a loop takes a short piece of each of several long rows at each step."""
+        tensor, offset = max(self.accesses, key=lambda access: self.size(access[0].span) * access[0].dtype.itemsize)
+        along = contiguous_axis(offset)
+        if self.family.dots or along is None or along not in self.family.nesting:
+            return 1.0
+        pieces = (self.elements(offset) > self.tiles[along]) & (self.steps[along] > 1)
+        return 1 + pieces * np.minimum(2 * cost.SECTOR / (self.tiles[along] * tensor.dtype.itemsize), 1) ** 2 * 0.8
 
     def total_us(self) -> Array:
         target, warps, asked = self.target, self.knobs["warps"], self.knobs["resident"]
@@ -303,6 +313,7 @@ class WarpwiseModel(Model):
         waves = np.maximum(groups / places, 1)
         waves = np.where(waves < 3, np.ceil(waves), waves + 0.5)
         device = device * (1 + 0.08 * np.minimum(waves - 1, 1) / waves + 0.01 * (self.knobs["stream"] == 0))
+        device = device * self.scattering()
         on_chip = cost.softly_larger(busy, waves * waiting + (waves - 1) * joining)
         return np.where(fits, cost.EARLY_LAUNCH_US + cost.softly_larger(device, on_chip) + joining, np.inf)
 

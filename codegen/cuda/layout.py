@@ -14,15 +14,15 @@ import torch
 from nautilus.codegen.cuda.arrange import SkippingLoop, product_of
 from nautilus.codegen.cuda.forms import Forms, Spread
 from nautilus.codegen.cuda.scalars import NARROW
-from nautilus.codegen.descriptors import Transfer, transfer
+from nautilus.codegen.descriptors import Transfer, as_box, transfer
 from nautilus.codegen.interface import Descriptor
 from nautilus.codegen.ranges import Ranges
 from nautilus.codegen.survey import Survey
 from nautilus.errors import Unsupported
-from nautilus.ir.build import Rewriter
+from nautilus.ir.build import TRUE, Rewriter, conjuncts
 from nautilus.ir.expr import Axis, Const, Expr, Fetch, is_const, walk
 from nautilus.ir.sizes import exact_quotient, power_of_two_above
-from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Loop, Statement, Store, When, expressions, statements
+from nautilus.ir.tile import BLOCK, Assign, Dot, Enter, Inside, Loop, Statement, Store, When, expressions, statements
 
 GROUP_THREADS, GROUP_ROWS, WARP_ROWS, DEPTH = 128, 64, 16, 16  # of one warpgroup, one warp and one instruction
 WIDEST_SPAN, MOST_LINES, ALIGNMENT, SHARED_BYTES = 128, 256, 1024, 227 * 1024
@@ -37,6 +37,7 @@ class Staged:
     lines: int
     width: int
     span_bytes: int
+    by_lanes: bool = False  # whether the lanes move it, since the copy engine cannot
 
     @property
     def element_bytes(self) -> int:
@@ -240,10 +241,16 @@ class Layout:
     def _staged_store(self, store: Store) -> Staged | None:
         if store.tensor.dtype not in NARROW or store.scatter:
             return None
-        found = transfer(store.tensor, store.offset, store.mask, self.ranges, store=True)
+        access = store.tensor, store.offset, store.mask, self.ranges
+        by_engine = transfer(*access, store=True)
+        found = by_engine or as_box(*access)
         if found is None or found.rows is not self.row or self.kernel.tiles[found.columns] < DEPTH:
             return None
-        return self._in_spans(found, WARP_ROWS)
+        if by_engine:
+            return self._in_spans(found, WARP_ROWS)
+        if not {Inside(found.rows), Inside(found.columns), TRUE}.issuperset(conjuncts(store.mask)):
+            return None
+        return replace(self._in_spans(found, WARP_ROWS), by_lanes=True)
 
     def _allocate(self) -> None:
         # The tensor cores read 64 lines even of a shorter tile, so those come first, with something after them.

@@ -1,48 +1,60 @@
 """Spreading the axes of a one-warp tile over lanes and registers, so that the heaviest accesses are wide."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nautilus.codegen.cuda.forms import Form, Forms, Spread
-from nautilus.codegen.cuda.runs import WIDEST_ACCESS
+from nautilus.codegen.cuda.runs import WIDEST_ACCESS, run_along
+from nautilus.codegen.ranges import Ranges
 from nautilus.errors import Unsupported
 from nautilus.ir.expr import Axis, Fetch, walk
-from nautilus.ir.sizes import Bucket
 from nautilus.ir.strides import contiguous_axis
 from nautilus.ir.tile import Collapse, Loop, Store, expressions, statements
 
 Spreads = dict[tuple[Axis, bool], Spread]
 LANE_BITS = range(5)
+HEAVY = 4  # an access counts if the heaviest is at most so many times its bytes
 
 
 @dataclass(frozen=True)
 class _Access:
-    """The heaviest access that runs along an axis: its bytes, the bits of one vector's index, and its form."""
+    """An access that runs along an axis: its bytes, the bits of one vector's index, and its form."""
 
     bytes: int = 0
     vector_bits: int = 1
     form: Form = ()
 
 
-def _accesses(forms: Forms, bucket: Bucket) -> Iterator[tuple[Axis | None, _Access]]:
+def _accesses(forms: Forms, ranges: Ranges) -> Iterator[tuple[Axis, _Access]]:
+    bucket = ranges.bucket
     for statement in statements(forms.kernel.body):
         for expr, form in forms.uses(statement):
             access = statement if isinstance(statement, Store) else expr
-            if isinstance(access, Fetch | Store):
+            if isinstance(access, Fetch | Store) and (axis := contiguous_axis(access.offset)):
                 width = access.tensor.dtype.itemsize
                 size = min(bucket.volume(access.offset.free), bucket.typical(access.tensor.span))
-                yield contiguous_axis(access.offset), _Access(size * width, _bits(WIDEST_ACCESS // width), form)
+                length = WIDEST_ACCESS // width
+                if not forms.row and forms.kernel.tiles[axis] > 1:
+                    longest = min(length, forms.kernel.tiles[axis])
+                    run = run_along(axis, longest, access.tensor, access.offset, access.mask, ranges)
+                    length = run.length if run else 1
+                yield axis, _Access(size * width, _bits(length), form)
 
 
 def _bits(count: int) -> int:
     return count.bit_length() - 1
 
 
-def spreads(forms: Forms, bucket: Bucket) -> Spreads:
+def spreads(forms: Forms, ranges: Ranges) -> Spreads:
+    """Beside no product, a heavy access that cannot move vectors needs neighbouring elements in neighbouring lanes."""
     heaviest = {axis: _Access() for axis, tile in forms.kernel.tiles.items() if tile > 1}
-    for axis, access in _accesses(forms, bucket):
-        if axis in heaviest and access.bytes > heaviest[axis].bytes:
+    accesses = [(axis, access) for axis, access in _accesses(forms, ranges) if axis in heaviest]
+    for axis, access in accesses:
+        if access.bytes > heaviest[axis].bytes:
             heaviest[axis] = access
+    for axis, access in accesses:
+        if not access.vector_bits and access.bytes * HEAVY >= heaviest[axis].bytes:
+            heaviest[axis] = replace(heaviest[axis], vector_bits=0)
     return _around_products(forms, heaviest) if forms.row else _by_access(forms, heaviest)
 
 

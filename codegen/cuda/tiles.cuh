@@ -102,6 +102,20 @@ template <int SPAN, int STRIDE> DEVICE u64 matrix(u32 address) {
   return (address & 0x3ffff) >> 4 | u64(STRIDE >> 4) << 16 | u64(SPAN / 2) << 32 | SWIZZLE << 62;
 }
 
+// A warp moves 16 swizzled lines of 16-bit elements out of shared memory, as far as `lines` and `width` reach.
+template <int SPAN> DEVICE void write_lines(u32 from, u16* to, i64 stride, i64 lines, i64 width) {
+  const int height = minimum<i64>(lines, 16), reach = minimum<i64>(width, SPAN);
+  u32 words[SPAN / 4];
+  EACH(n, SPAN / 4) {
+    const u32 at = n * 64 + threadIdx.x % 32 / 2 * 4;
+    words[n] = read_shared(from + (at ^ at >> 3 & SPAN - 16));
+  }
+  EACH(n, SPAN / 4) {
+    const int line = (n * 32 + threadIdx.x % 32) / (SPAN / 2), column = (n * 32 + threadIdx.x % 32) % (SPAN / 2);
+    if (line < height && column < reach) to[line * stride + column] = words[n] >> threadIdx.x % 2 * 16;
+  }
+}
+
 // A queue of tiles from the producer to the consumers of BLOCKS blocks. Each thread keeps its own place in it.
 // One of every TEAM consumer threads speaks for them: a warpgroup moves in step only where it runs a product.
 template <int SLOTS, int BYTES, int BLOCKS, int TEAM> struct Ring {

@@ -89,8 +89,8 @@ class _Warp(PacedWriter):
 def frame(kernel: Kernel, bucket: Bucket) -> Frame:
     kernel, paced = loads_first(arranged(kernel)), bool(kernel.knobs.get("overlap"))
     kernel = slow_terms_named(kernel) if paced else kernel
-    forms = Forms(Survey(kernel), swapped=True)
-    words, warps = Vocabulary(Ranges(kernel, bucket), spreads(forms, bucket)), kernel.knobs["warps"]
+    forms, ranges = Forms(Survey(kernel), swapped=True), Ranges(kernel, bucket)
+    words, warps = Vocabulary(ranges, spreads(forms, ranges)), kernel.knobs["warps"]
     out = _Warp(words, forms)
     out.body(kernel.body)
     lines = [

@@ -1,5 +1,7 @@
 """How an access walks through memory."""
 
+import math
+
 from nautilus.ir.affine import linear
 from nautilus.ir.expr import Axis, Expr, is_map
 from nautilus.ir.sizes import exact_quotient
@@ -18,6 +20,12 @@ def contiguous_axis(offset: Expr) -> Axis | None:
             if is_map(atom, "mod", "floordiv") and (inner := contiguous_axis(atom.args[0])):
                 return inner
     return None
+
+
+def vector_bytes(offset: Expr, itemsize: int) -> int:
+    """The widest pieces in which lines can move, judging by those of their strides that are numbers."""
+    steps = [step for atom, step in linear(offset).terms.items() if isinstance(atom, Axis) and isinstance(step, int)]
+    return math.gcd(VECTOR_BYTES, *(step * itemsize for step in steps if step > 1)) if 1 in steps else VECTOR_BYTES
 
 
 def is_aligned(offset: Expr, itemsize: int) -> bool:

@@ -62,6 +62,12 @@ def with_residual(a, b, bias, residual, scale):
     return before, before.relu() * scale + residual
 
 
+def two_layouts(a, b):
+    """One result has lines that the copy engine can store, and the other has not."""
+    y = a @ b.T
+    return y.relu(), torch.empty_strided(y.shape, (208, 1), dtype=y.dtype, device=y.device).copy_(y.tanh())
+
+
 def wide_product(a, b):
     return (a @ b.T).float() * 0.5
 
@@ -97,6 +103,10 @@ def _in_half(inputs):
 def _with_residual(d):
     x, weight = _linear(500, 1096, 328)(d)
     return x, weight.T.contiguous().T, d.normal(328), d.normal(500, 328, dtype=torch.float32), d.normal(500, 1)
+
+
+def _with_odd_lines(d):
+    return *_linear(131, 1096, 203)(d), d.normal(203), d.normal(131, 203), d.normal(131, 1)
 
 
 def _linear(rows, depth, columns):
@@ -145,6 +155,8 @@ CASES = {
     "snug": (suite.attention, qkv(1, 1, 1, 130, 280, 112), 128, 144, FAST | {"run": 1, "hold": 1}),
     "three": (suite.causal_attention, qkv(1, 2, 2, 400, 400, 64), 192, 64, FAST | {"warps": 12, "run": 1, "hold": 1}),
     "three_streams": (with_residual, _with_residual, 192, 128, FAST | {"warps": 12, "stages": 4, "run": 1}),
+    "odd_lines": (with_residual, _with_odd_lines, 128, 96, FAST | {"run": 1}),
+    "odd_and_even": (two_layouts, _linear(200, 1096, 203), 128, 128, FAST | {"run": 1}),
     "erf": (exact_gelu, _linear(70, 1096, 50), 64, 64, PLAIN),
     "transposed": (transposed_product, lambda d: (d.normal(1100, 136), d.weight(1100, 72)), 128, 64, FAST | {"run": 1}),
     "triangle": (lower_half, _linear(200, 1096, 300), 128, 128, FAST | {"stages": 3, "run": 1}),
