@@ -13,8 +13,8 @@ class Survey:
         self.kernel = kernel
         every = list(statements(kernel.body))
         nodes = list(walk(*(expr for statement in every for expr in expressions(statement))))
-        fetches = [node for node in nodes if isinstance(node, Fetch)]
-        self.fetched = {fetch.tensor for fetch in fetches}
+        self.fetches = [node for node in nodes if isinstance(node, Fetch)]
+        self.fetched = {fetch.tensor for fetch in self.fetches}
         self.stored = {statement.tensor for statement in every if isinstance(statement, Store)}
         self.assigned: dict[Expr, Expr] = {s.var: s.value for s in every if isinstance(s, Assign)}
         self.dots = [node for node in nodes if isinstance(node, Dot)]
@@ -24,7 +24,7 @@ class Survey:
         # Divisions whose result is compared or made a whole number, where an error in the last place would show.
         deciding = _elementwise_sources([arg for node in nodes if _decides(node) for arg in node.args], self.assigned)
         self.rounded_quotients = {value for value in deciding if is_map(value, "div")}
-        self.streamed = self._streamed(fetches)
+        self.streamed = self._streamed(self.fetches)
 
     def sides(self, dot: Dot) -> tuple[Axis, Axis]:
         (row,), (column,) = ([axis for axis in self.kernel.span(side) if axis is not dot.axis] for side in dot.args[:2])

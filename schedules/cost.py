@@ -21,6 +21,7 @@ from nautilus.ir.target import Target
 from nautilus.ir.tile import Best, Collapse, Dot, Running
 from nautilus.schedules.family import SPLIT, WALK, Family
 from nautilus.schedules.products import stored_value
+from nautilus.schedules.warming import MOST_WARMED, may_warm, with_warming
 
 LAUNCH_US, EARLY_LAUNCH_US = 1.5, 1.0  # of a Triton kernel, and of a CUDA one
 MEMORY_LATENCY_US, BARRIER_US, BLOCK_START_US = 0.6, 0.03, 0.08
@@ -307,6 +308,9 @@ class Model:
         states = sum(_times(self.size(axis.size) for axis in s.var.axes) * 4 for s in self.family.split.states)
         return 2 * states * self.parts / self.target.bytes_per_us
 
+    def thread_blocks(self) -> Array:
+        return self.blocks / self.walk
+
     def resident(self, registers: Array, shared: Array) -> Array:
         """The thread blocks that fit on one processor."""
         limits = [
@@ -387,4 +391,8 @@ def choices(family: Family, target: Target, model: Callable[..., Model] = Model)
         )
     kept = np.isfinite(times) & (times <= SLOWEST_KEPT * times[0])
     rows = zip(table(members[kept]).T.astype(int).tolist(), times[kept].tolist(), strict=True)
-    return [Choice(family.name, dict(zip(ranges, row, strict=True)), time) for row, time in rows]
+    found = [Choice(family.name, dict(zip(ranges, row, strict=True)), time) for row, time in rows]
+    if not may_warm(family, target, float(times[0])):
+        return found
+    best = model(family, dict(zip(ranges, table(members[kept][:MOST_WARMED]), strict=True)), target)
+    return with_warming(family, found, np.broadcast_to(best.thread_blocks(), len(found[:MOST_WARMED])), target)

@@ -265,6 +265,11 @@ class Family:
             around[fold.axis] = frozenset(loops).union(*(around[axis] for axis in loops))
         return around
 
+    @property
+    def warmings(self) -> tuple[int, ...]:
+        """The values besides 0 of the knob `warm`. Triton cannot pace its pulls, which pay only after a short merge."""
+        return (1,) if self.split and self.dots else ()
+
     def smallest_matrix(self, axis: Axis) -> int:
         return SMALLEST_MATRIX
 

@@ -25,6 +25,7 @@ GENERATOR_KNOBS = (
     "tma",
     "early",
     "stream",
+    "warm",
     "overlap",
     "turns",
     "relay",

@@ -99,6 +99,10 @@ class Specialised(CudaFamily):
             found["offsets"] = [1, 0]
         return found
 
+    @property
+    def warmings(self) -> tuple[int, ...]:
+        return (1,)
+
     @cached_property
     def _is_masked(self) -> bool:
         return bool(self.gapped) or any(seen.visible.bounded for seen in self.visibility.values())

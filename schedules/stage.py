@@ -232,7 +232,8 @@ class NestSearch:
         first = dealt(first, family.split.axis) if choice.knobs.get(DEALT) else first
         merge = self._merge(family.split, parts)
         # Only Triton is sure to serve, so its kernels depend on no other generator's.
-        chosen = next(c for c in merge.choices if merge.families[c.family].backend in (family.backend, "triton"))
+        cold = (c for c in merge.choices if not c.knobs.get("warm"))  # its inputs are in the cache
+        chosen = next(c for c in cold if merge.families[c.family].backend in (family.backend, "triton"))
         return [first, *merge.kernels(chosen, f"{name}_merge", (f"merges the {parts} parts",))]
 
 

@@ -101,6 +101,10 @@ class Warpwise(CudaFamily):
     def team(self, knobs: Mapping[str, Any]) -> Any:
         return knobs["warps"] * knobs["cluster"] if self.teamed else 1
 
+    @property
+    def warmings(self) -> tuple[int, ...]:
+        return () if self.paired else (1, 2) if self.nesting else (1,)
+
     def smallest_matrix(self, axis: Axis) -> int:
         return 8 if axis is self.row else 16
 
@@ -275,6 +279,9 @@ class WarpwiseModel(Model):
         whole = [] if folds else [n for n in self.graph.nodes if isinstance(n, Collapse) and n.axis in shared]
         return rounds + len(whole), sum(self.own(node) for node in (*sent, *whole))
 
+    def thread_blocks(self) -> Array:
+        return np.ceil(self.blocks / self.knobs["warps"])
+
     def scattering(self) -> Array:
         """How much slower memory is where a loop takes a short piece of each of several long rows at each step."""
         tensor, offset = max(self.accesses, key=lambda access: self.size(access[0].span) * access[0].dtype.itemsize)
@@ -291,7 +298,7 @@ class WarpwiseModel(Model):
         limit = np.minimum(target.registers / (self.threads * asked), cost.MOST_REGISTERS)
         # Left alone, the assembler takes more registers than it needs.
         resident = self.resident(np.minimum(registers * 1.3, limit), shared)
-        groups = np.ceil(self.blocks / warps)
+        groups = self.thread_blocks()
         each = np.ceil(groups / target.processors)
         fits = (registers <= limit) & (resident >= asked) & (asked <= 2 * each - 1) & np.logical_not(self.invalid)
         fits = fits & (cost.largest(map(self.own, self.graph.nodes)) <= MOST_UNROLLED)

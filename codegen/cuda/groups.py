@@ -7,12 +7,14 @@ from nautilus.codegen.cuda.frame import Frame
 from nautilus.codegen.cuda.layout import ALIGNMENT, GROUP_THREADS, STAGING_SLOTS, WARP_ROWS, WIDEST_SPAN, Layout
 from nautilus.codegen.cuda.producer import Producer
 from nautilus.codegen.cuda.scalars import Vocabulary, Writer
+from nautilus.codegen.cuda.waiting import LET_NEXT_START, wait
 from nautilus.codegen.interface import Descriptor
 from nautilus.codegen.ranges import Ranges
-from nautilus.ir.sizes import Bucket
+from nautilus.ir.sizes import Bucket, ceil_div
 from nautilus.ir.tile import Kernel
 
 PRODUCER_REGISTERS = 24
+PROCESSORS = 132  # sets only the pace at which blocks that persist pull in their inputs
 
 
 def frame(kernel: Kernel, bucket: Bucket) -> Frame:
@@ -48,7 +50,9 @@ def _set_up(out: Writer, layout: Layout) -> None:
             *(f"{ring.name}.init({layout.sharers * GROUP_THREADS});" for ring in layout.distinct_rings),
             "publish_shared();",
         )
-    out.line("cluster_sync();" if layout.cluster > 1 else "__syncthreads();", "follow_previous_kernel();")
+    out.line("cluster_sync();" if layout.cluster > 1 else "__syncthreads();")
+    run, blocks = layout.knobs.get("run", 0), layout.ranges.bucket.typical(layout.kernel.blocks)
+    wait(out, f"base + {barriers}", min(int(ceil_div(blocks, run)), PROCESSORS) if run else blocks)
     out.line(f"const int group = __shfl_sync(~0u, threadIdx.x / {GROUP_THREADS}, 0), lane = threadIdx.x % 32;")
 
 
@@ -65,6 +69,8 @@ def _roles(out: Writer, layout: Layout, producer: Producer, consumer: Consumer) 
         out.line(*[f"give_registers<{PRODUCER_REGISTERS}>();"] * specialised, "u32 bar;")
         with out.braces(f"if (threadIdx.x % {GROUP_THREADS} == 0) {blocks}"):
             out.line(*producer.lines)
+        if layout.knobs.get("warm"):
+            out.line("__syncwarp();", f"if (threadIdx.x % {GROUP_THREADS} == 0) {LET_NEXT_START}")
         out.line(*leave)
     with out.braces("else"):
         out.line(*[f"take_registers<{layout.registers}>();"] * specialised)

@@ -44,8 +44,13 @@ DEVICE void named_wait(u32 name, u32 threads) { ORDERED("bar.sync %0, %1;" ::"r"
 DEVICE void named_arrive(u32 name, u32 threads) { ORDERED("bar.arrive %0, %1;" ::"r"(name), "r"(threads)); }
 template <int COUNT> DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
 template <int COUNT> DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
-// All before this overlaps the stream's previous kernel, and the next kernel may start up from here on.
-DEVICE void follow_previous_kernel() { ORDERED("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::); }
+// All before this wait overlaps the stream's previous kernel.
+DEVICE void await_previous_kernel() { ORDERED("griddepcontrol.wait;" ::); }
+DEVICE void let_next_kernel_start() { ORDERED("griddepcontrol.launch_dependents;" ::); }
+DEVICE void pull_into_cache(u64 from, u32 bytes) { ORDERED("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes)); }
+DEVICE u32 cycles() { return clock(); }
+DEVICE void raise_flag(u32 at) { ORDERED("st.volatile.shared.b32 [%0], 1;" ::"r"(at)); }
+DEVICE bool is_raised(u32 at) { u32 x; ORDERED("ld.volatile.shared.b32 %0, [%1];" : "=r"(x) : "r"(at)); return x; }
 
 // Sixteen bytes that are read once, and whose neighbours are soon read too.
 DEVICE void stream_in(u32* x, const void* from) {

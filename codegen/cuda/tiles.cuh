@@ -81,6 +81,17 @@ template <int SHIFT, int WIDTH, u32 ONTO> DEVICE u32 field_pair(const u32* a, in
 FIELD_PAIR(bf16, 0x4300)
 FIELD_PAIR(f16, 0x6400)
 
+// Of this block's share of a tensor's `all` lines, `count` from the `first`.
+DEVICE void pull_lines(const void* data, u32 all, u32 first, u32 count) {
+  const u32 share = (all + gridDim.x - 1) / gridDim.x, start = blockIdx.x * share + first;
+  const u32 stop = minimum(minimum(start + count, (blockIdx.x + 1) * share), all);
+  if (start < stop) pull_into_cache(u64(data) / 16 * 16 + u64(start) * 128, (stop - start) * 128);
+}
+template <int TICKS, int CYCLES, class Step> DEVICE void paced(u32 flag, Step step) {
+  _Pragma("unroll 1") for (u32 tick = 0, due = cycles(); tick < TICKS && !is_raised(flag);)
+    if (int(cycles() - due) >= 0) step(tick++), due += CYCLES;
+}
+
 // COUNT partial results in shared memory, each of N registers for every lane.
 template <class T, int N, int COUNT> struct Slots {
   u32 start;

@@ -7,16 +7,17 @@ from nautilus.codegen.cuda.forms import Forms, Slot
 from nautilus.codegen.cuda.frame import Frame
 from nautilus.codegen.cuda.loads import LANES
 from nautilus.codegen.cuda.pacing import PacedWriter, slow_terms_named
-from nautilus.codegen.cuda.scalars import Vocabulary, header
+from nautilus.codegen.cuda.scalars import Vocabulary, Writer, header
 from nautilus.codegen.cuda.sorting import scratch_bytes
 from nautilus.codegen.cuda.spreading import spreads
 from nautilus.codegen.cuda.teams import Team
+from nautilus.codegen.cuda.waiting import FLAG_BYTES, LET_NEXT_START, wait
 from nautilus.codegen.ranges import Ranges
 from nautilus.codegen.survey import Survey
 from nautilus.errors import Unsupported
 from nautilus.ir.expr import Fetch
 from nautilus.ir.printer import short_type
-from nautilus.ir.sizes import Bucket
+from nautilus.ir.sizes import Bucket, ceil_div
 from nautilus.ir.tile import Across, Assign, Check, Dot, Enter, Kernel, Loop, Statement, Store, Var, When
 
 DEPTH = 16  # of one instruction
@@ -27,6 +28,7 @@ class _Warp(PacedWriter):
         super().__init__(words, forms)
         self.team = Team(self)
         self.declared: set[Var] = set()
+        self.last_loop = next((s for s in reversed(self.kernel.body) if isinstance(s, Loop)), None)
         sizes = {t: self.ranges.bucket.typical(t.span) * t.dtype.itemsize for t in self.survey.fetched}
         heavy = {tensor for tensor, size in sizes.items() if 2 * size > max(sizes.values())}
         self.streamed = heavy - self.survey.stored if self.kernel.knobs.get("stream") else set()
@@ -52,13 +54,22 @@ class _Warp(PacedWriter):
                 case Check():
                     self.check(statement)
                 case Loop():
-                    with self.braces(self.loop_head(statement)):
-                        if not (self.kernel.knobs.get("overlap") and self.paced(statement, self.declared, self.body)):
-                            self.body(statement.body)
+                    self._loop(statement)
                 case When(condition, inner):
                     with self.braces(f"if ({self.text(condition)})"):
                         self.body(inner)
         self.declared = outer
+
+    def _loop(self, loop: Loop) -> None:
+        """With the knob `warm`, the next kernel may start after the last loop, or at 2 as its last step begins."""
+        warm = self.kernel.knobs.get("warm", 0) * (loop is self.last_loop)
+        with self.braces(self.loop_head(loop)):
+            if warm == 2:
+                at, tile = self.name(loop.axis), self.kernel.tiles[loop.axis]
+                self.line(f"if ({at} + {tile} >= {self.text(loop.stop)}) {LET_NEXT_START}")
+            if not (self.kernel.knobs.get("overlap") and self.paced(loop, self.declared, self.body)):
+                self.body(loop.body)
+        self.line(*[LET_NEXT_START] * bool(warm))
 
     def _product(self, var: Var, dot: Dot, is_new: bool) -> None:
         (row, column), (left, right, onto), tiles = self.survey.sides(dot), dot.args, self.kernel.tiles
@@ -93,17 +104,21 @@ def frame(kernel: Kernel, bucket: Bucket) -> Frame:
     words, warps = Vocabulary(ranges, spreads(forms, ranges)), kernel.knobs["warps"]
     out = _Warp(words, forms)
     out.body(kernel.body)
+    scratch, warm = scratch_bytes(kernel), bool(kernel.knobs.get("warm"))
+    shared, definitions = out.team.shared_bytes + warps * scratch, (header("sorting"),) * bool(scratch)
+    waiting = Writer(words)
+    wait(waiting, f"shared_start() + {shared}", int(ceil_div(bucket.typical(kernel.blocks), warps)))
     lines = [
         f"const int warp = __shfl_sync(~0u, threadIdx.x / {LANES}, 0), lane = threadIdx.x % {LANES};",
         f"const int block = blockIdx.x * {warps} + warp;",
         *words.declared_firsts(),
         *out.team.opening(),
-        "follow_previous_kernel();",
+        *waiting.lines,
+        *[LET_NEXT_START] * (warm and out.last_loop is None),
         *["if (block >= blocks) return;"] * (kernel.team is None),
         *out.declared_tables(),
         *out.lines,
     ]
-    scratch = scratch_bytes(kernel)
-    shared, definitions = out.team.shared_bytes + warps * scratch, (header("sorting"),) * bool(scratch)
+    shared += FLAG_BYTES * warm
     resident = kernel.knobs.get("resident", 1)
     return Frame(words, lines, warps * LANES, shared, each=warps, resident=resident, definitions=definitions)

@@ -60,6 +60,20 @@ def _follow_previous_kernel():
 
 
 @_jit
+def _pull_lines(data, lines, count: tl.constexpr):
+    # One thread has the cache fetch the first 128-byte lines of this block's share of a tensor.
+    share = tl.cdiv(lines, tl.num_programs(0))
+    start = tl.program_id(0) * share
+    size = (tl.minimum(tl.minimum(share, count), lines - start) * 128).to(tl.int32)
+    address = (data.to(tl.int64) & -16) + start.to(tl.int64) * 128
+    pull: tl.constexpr = (
+        "{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0; setp.gt.and.s32 p, $2, 0, p;"
+        " @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+    )
+    tl.inline_asm_elementwise(pull, "=&r,l,r", [address, size], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@_jit
 def _maximum(a, b):
     return tl.maximum(a, b, tl.PropagateNan.ALL)
 

@@ -13,6 +13,7 @@ from nautilus.codegen.support import Support
 from nautilus.codegen.text import Names, call_lines, comment, identifier, indented, size_source
 from nautilus.codegen.triton.code import Code, infix, type_name
 from nautilus.codegen.triton.expressions import Printer, passed_as
+from nautilus.codegen.warming import pulls
 from nautilus.ir.expr import Axis, Const, Expr, Map, Tensor, tensors_read
 from nautilus.ir.sizes import Bucket
 from nautilus.ir.tile import (
@@ -62,6 +63,11 @@ class _Writer(Printer):
         self._unsynchronised: set[Tensor] = set()
 
     def function_body(self) -> list[str]:
+        if self.kernel.knobs.get("warm"):
+            bucket = self.ranges.bucket
+            for pull in pulls(self.survey, bucket, bucket.typical(self.kernel.blocks)):
+                data, lines = self.parameter(pull.tensor, pull.tensor.name), self.value(Const(pull.lines, torch.int64))
+                self.scope.lines.append(f"_pull_lines({data}, {lines.text}, {pull.first})")
         if self.kernel.knobs.get("early"):
             self.scope.lines.append("_follow_previous_kernel()")
         self.define(BLOCK, Code("tl.program_id(0)", torch.int32).to(self.held(BLOCK)))

@@ -42,7 +42,7 @@ def interpret_kernels(namespace: dict[str, Any]) -> None:
             namespace[name] = partial(_launch, value.kernel.fn)
     namespace["libdevice"] = SimpleNamespace(**{name: partial(_by_torch, f) for name, f in _LIBDEVICE.items()})
     namespace["range"] = _range
-    namespace["_follow_previous_kernel"] = lambda: None
+    namespace["_follow_previous_kernel"] = namespace["_pull_lines"] = lambda *_: None
 
 
 def _launch(kernel: Callable[..., None], device: torch.device, blocks: int, *args: Any) -> None:

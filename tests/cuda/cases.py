@@ -136,7 +136,7 @@ CASES = {
         lambda d: [d.normal(1, 1, 200, width) for width in (32, 32, 32, 32, 64)],
         *(128, 64, FAST | {"run": 0}),
     ),
-    "decode": (suite.decode_gqa, qkv(1, 8, 2, 1, 700, 64), 64, 64, FAST | {"warps": 4, "run": 0, "split": 3}),
+    "decode": (suite.decode_gqa, qkv(1, 8, 2, 1, 700, 64), 64, 64, FAST | {"warps": 4, "run": 0, "split": 3, "warm": 1}),
     "one_cache": (
         shared_keys_and_values,
         lambda d: (d.normal(2, 16, 64), d.normal(2, 300, 64)),
@@ -147,7 +147,7 @@ CASES = {
     "gelu": (
         suite.linear_gelu,
         lambda d: (*_linear(500, 1096, 136)(d), d.normal(136)),
-        *(128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2}),
+        *(128, 128, FAST | {"stages": 3, "run": 1, "cluster": 2, "warm": 1}),
     ),
     "relay": (with_residual, _with_residual, 128, 192, FAST | {"stages": 3, "run": 1, "cluster": 2, "relay": 1}),
     "relay_narrow": (exact_gelu, _linear(190, 1096, 296), 64, 96, FAST | {"stages": 5, "run": 1, "relay": 1}),

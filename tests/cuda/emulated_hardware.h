@@ -95,7 +95,16 @@ inline void send_to(u32 rank, u32 at, u32 x, u32 bar) { word_(blocks_[rank], at)
 inline void named_wait(u32 name, u32 threads) { attend(own_block().named[name], threads); }
 inline void named_arrive(u32 name, u32 threads) { attend(own_block().named[name], threads, false); }
 inline void publish_shared() {}
-inline void follow_previous_kernel() {}
+inline void await_previous_kernel() {}
+inline void let_next_kernel_start() {}
+inline void pull_into_cache(u64 from, u32 bytes) {
+  if (from % 16 || bytes % 16 || !bytes) fail("a pull is not in whole vectors");
+  static volatile char touched;
+  touched = ((char*)from)[0] + ((char*)from)[bytes - 1];
+}
+inline u32 cycles() { static u32 now; return now += 100; }
+inline void raise_flag(u32 at) { write_shared(at, 1); }
+inline bool is_raised(u32 at) { return read_shared(at); }
 inline void prefetch_map(const TensorMap&) {}
 template <int> void give_registers() {}
 template <int> void take_registers() {}
