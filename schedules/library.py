@@ -8,13 +8,15 @@ from nautilus.ir.build import TRUE
 from nautilus.ir.expr import Axis, Expr, Fetch, Reduce, Tensor, is_map
 from nautilus.ir.sizes import Bucket, Size, at_most, exact_quotient
 from nautilus.ir.space import Choice, Setting
+from nautilus.ir.strides import VECTOR_BYTES, contiguous_axis
 from nautilus.ir.tile import HostStep
-from nautilus.schedules.cost import LAUNCH_US, MEMORY_LATENCY_US, MISALIGNED, is_misaligned
+from nautilus.schedules.cost import LAUNCH_US, MEMORY_LATENCY_US, is_misaligned
 from nautilus.schedules.nest import Nest
 from nautilus.schedules.products import multiplies_bytes, stored_value
 
 LIBRARY = "cublas"
 _SHARE_OF_PEAK = 0.88
+_ODD_OPERAND, _ODD_RESULT = 5, 1.5  # how many times as long a 16-bit product then takes
 
 
 def _view(name: str, tensor: Tensor, offset: Expr, axes: list[Axis | None]) -> View | None:
@@ -83,12 +85,19 @@ def _suits_int_mm(left: View, right: View, result: View) -> bool:
     return dense and aligned and at_most(17, rows)
 
 
+def _has_odd_lines(offset: Expr, bucket: Bucket) -> bool:
+    along = contiguous_axis(offset)
+    return along is not None and bucket.typical(along.size) % (VECTOR_BYTES // 2) != 0
+
+
 def library_choice(nest: Nest, bucket: Bucket, memory_us: float, setting: Setting) -> Choice:
     (total,) = nest.reductions
     target, itemsize = setting.target, nest.stores[0].tensor.dtype.itemsize
     slower: float = 1 if itemsize == 2 else 2 if setting.products == "tf32" and itemsize == 4 else 15
     slower = 0.5 if multiplies_bytes(total.body) else slower
-    slower *= 1 + MISALIGNED * any(map(is_misaligned, nest.fetches))
+    if itemsize == 2:  # cuBLAS goes by the lengths of lines, and gains nothing from padding
+        odd_operand = any(is_misaligned(f) or _has_odd_lines(f.offset, bucket) for f in nest.fetches if len(f.free) > 1)
+        slower *= _ODD_OPERAND if odd_operand else _ODD_RESULT if _has_odd_lines(nest.stores[0].offset, bucket) else 1
     flops = 2 * bucket.volume((*total.free, total.axis))
     busy = max(flops * slower / target.matrix_flops_per_us, memory_us) / _SHARE_OF_PEAK
     return Choice(LIBRARY, {}, 2 * LAUNCH_US + 2 * MEMORY_LATENCY_US + busy)
