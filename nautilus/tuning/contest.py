@@ -11,7 +11,7 @@ from nautilus.tuning.efforts import Effort
 from nautilus.tuning.proposals import Advisor, Grid
 from nautilus.tuning.trials import Trial
 
-NEAR_FLOOR, GAIN = 1.03, 0.98
+NEAR_FLOOR, WRONG_FLOOR, GAIN = 1.01, 0.97, 0.98
 RIVAL = 1.15  # the neighbours of a choice this near to the best are worth trying too
 UNLUCKY = 2.0  # one more wave of blocks than the cost model expects can make a choice this much slower
 KEENNESS = 7  # a family that is 10% behind gets half as much of Optuna's advice
@@ -49,7 +49,7 @@ class Contest:
     def finished(self) -> bool:
         best, floor = self.best_us, self.stage.floor_us
         # A time well under the floor only shows that the floor is wrong.
-        at_floor = best is not None and floor / NEAR_FLOOR <= best <= floor * NEAR_FLOOR
+        at_floor = best is not None and floor * WRONG_FLOOR <= best <= floor * NEAR_FLOOR
         return self.closed or at_floor or self._since_gain >= self._effort.patience
 
     def hear(self, trial: Trial) -> None:

@@ -28,6 +28,7 @@ from nautilus.tuning.trials import DANGEROUS, LASTING, Outcome, Trial
 
 log = logging.getLogger("nautilus.tuning")
 RACE_SHARE, MOST_RACE_SECONDS, LEAST_SHARE = 0.12, 3.0, 0.4
+SMALL_SHARE = 0.4  # of its plan's time
 BACKLOG = 1.5  # candidates under way for each builder, so that none is idle during a trial
 # A plan is timed stage by stage on a cold cache, which makes one of several stages look slower than it is.
 CLOSE_CHOICE, CLOSE_PLAN, STAGE_DOUBT_US = 1.08, 1.2, 1.5
@@ -179,6 +180,18 @@ class Tuner:
     def _expected_us(self, space: Space) -> float:
         return min(map(self._plan_us, list(filter(self._is_timed, space.plans)) or space.plans))
 
+    def _holding_back(self) -> set[Contest]:
+        """The small stages without whose times a plan that would lead cannot enter the race."""
+        found: set[Contest] = set()
+        for space in self._spaces:
+            best = self._expected_us(space)
+            for plan in space.plans:
+                untimed = [c for c in (self._contests[stage.key] for stage in plan.stages) if not c.best_us]
+                guessed = sum(contest.expected_us for contest in untimed)
+                if guessed / SMALL_SHARE < self._plan_us(plan) < best - guessed:
+                    found.update(untimed)
+        return found
+
     def _went_wrong(self, space: Space) -> bool:
         return any(trial.outcome in DANGEROUS for trial in self._trials_of(space))
 
@@ -193,6 +206,8 @@ class Tuner:
                 chance = min(1.0, best / max(self._plan_us(plan), 1e-3)) ** 4
                 for contest in (self._contests[stage.key] for stage in plan.stages):
                     gap = max(contest.expected_us - contest.stage.floor_us, 0.1 * contest.expected_us)
+                    if not contest.proposed:  # however small it is, its plan cannot win without it
+                        gap = max(gap, best - self._plan_us(plan))
                     worth[contest] = worth.get(contest, 0) + self._counts[space] * chance * gap
         running = [contest for contest in worth if not contest.finished]
         return max(running, key=lambda contest: worth[contest] / (0.2 + contest.proposed), default=None)
@@ -227,12 +242,16 @@ class Tuner:
                 self._try(*ready)
 
     def _keep_to_the_unchecked(self) -> None:
-        """A region is not left to an unchecked candidate just because time is up."""
+        """Time is up, but no region is left unchecked, and no leading plan is lost for want of a small stage."""
         unchecked = [space for space in self._spaces if not any(map(self._is_timed, space.plans))]
         if urgent := list(filter(self._went_wrong, unchecked)):
             self._fill(math.inf, urgent)
             return
         needed = {self._contests[stage.key] for space in unchecked for stage in space.plans[0].stages}
+        for contest in self._holding_back():
+            needed.add(contest)
+            if not contest.proposed and contest.take(contest.stage.choices[0]):
+                self._start(contest, contest.stage.choices[0])
         self._pending = [pair for pair in self._pending if pair[0] in needed and not pair[0].best_us]
 
     def _ready(self) -> tuple[Contest, Build] | None:

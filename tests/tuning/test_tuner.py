@@ -6,6 +6,7 @@ import torch
 
 from nautilus.errors import DeviceLost, Unsupported
 from nautilus.ir.space import Choice
+from nautilus.schedules import search
 from nautilus.tuning import proposals
 from nautilus.tuning.builds import label
 from nautilus.tuning.contest import Contest
@@ -204,3 +205,19 @@ def test_other_shapes_of_block_come_before_other_switches():
 
     grid = Grid([choice(128, 1, 10), choice(128, 0, 10.1), choice(160, 1, 11), choice(160, 0, 11.1), choice(64, 1, 30)])
     assert [grid.choices[name].estimate_us for name in dict.fromkeys(grid.seeds([]))][:2] == [10, 11]
+
+
+def test_a_small_stage_does_not_keep_the_fastest_plan_out(monkeypatch):
+    monkeypatch.setattr(search, "PLAN_SLACK", 10)
+    monkeypatch.setattr(search, "_only_adds_to", lambda *_: False)
+    searched = Searched(lambda x, weight: x.erf() @ weight, torch.randn(16, 24), torch.randn(24, 64))
+    (space,) = searched.spaces
+    plan = next(plan for plan in space.plans[1:] if len(plan.stages) == 2)
+    small, large = (stage.program.name for stage in plan.stages)
+
+    def speed(kernel):
+        reads_the_part = any(tensor.name == small for tensor in kernel.tensors)
+        return 1.0 if kernel.name == small else 100.0 if reads_the_part else 200.0
+
+    (decision,) = searched.tune(Simulated(speed, seconds_a_trial=1))
+    assert [stage.program.name for stage in decision.plan.stages] == [small, large]
