@@ -37,7 +37,7 @@ from nautilus.schedules.warpwise import Warpwise, WarpwiseModel
 
 SHORTEST_LOOP, LONGEST_WHOLE, LONGEST_WHOLE_PRODUCT = 64, 2**19, 1024
 MOST_FAMILIES, MOST_SIZES_VARIED = 60, 3
-SPARE = 100.0
+SPARE, SEVERAL_WARPS = 100.0, 1.1
 LEAST_VISIBLE = 0.1  # the share of a loop that masks are taken to leave, until its bounds are known
 _MODELS: dict[type, Callable[..., cost.Model]] = {
     Family: cost.Model,
@@ -232,9 +232,15 @@ class NestSearch:
         first = dealt(first, family.split.axis) if choice.knobs.get(DEALT) else first
         merge = self._merge(family.split, parts)
         # Only Triton is sure to serve, so its kernels depend on no other generator's.
-        cold = (c for c in merge.choices if not c.knobs.get("warm"))  # its inputs are in the cache
-        chosen = next(c for c in cold if merge.families[c.family].backend in (family.backend, "triton"))
+        own = [c for c in merge.choices if merge.families[c.family].backend in (family.backend, "triton")]
+        chosen = min(own, key=lambda c: _merge_rank(c, after_products=bool(family.dots)))
         return [first, *merge.kernels(chosen, f"{name}_merge", (f"merges the {parts} parts",))]
+
+
+def _merge_rank(choice: Choice, after_products: bool) -> tuple[bool, float]:
+    """A merge is not tuned. Its inputs are in the cache, and after Triton's products several warps have been slow."""
+    crowded = after_products and choice.family.startswith("triton") and choice.knobs["warps"] > 1
+    return bool(choice.knobs.get("warm")), choice.estimate_us * (SEVERAL_WARPS if crowded else 1)
 
 
 class StageSearch:

@@ -136,7 +136,13 @@ CASES = {
         lambda d: [d.normal(1, 1, 200, width) for width in (32, 32, 32, 32, 64)],
         *(128, 64, FAST | {"run": 0}),
     ),
-    "decode": (suite.decode_gqa, qkv(1, 8, 2, 1, 700, 64), 64, 64, FAST | {"warps": 4, "run": 0, "split": 3, "warm": 1}),
+    "decode": (
+        suite.decode_gqa,
+        qkv(1, 8, 2, 1, 700, 64),
+        64,
+        64,
+        FAST | {"warps": 4, "run": 0, "split": 3, "warm": 1},
+    ),
     "one_cache": (
         shared_keys_and_values,
         lambda d: (d.normal(2, 16, 64), d.normal(2, 300, 64)),

@@ -61,7 +61,12 @@ CASES = {
         TEAM | {"j0": 16},
     ),
     "causal": (suite.causal_attention, qkv(1, 1, 1, 70, 70, 32), ("i0:tiled", "j0:loop"), {"i0": 16, "j0": 32}),
-    "low_rank": (suite.lora, SMALL_INPUTS["lora"], ("i0:tiled", "i1:tiled", "j0:loop", "team"), TEAM | {"j0": 32, "warm": 1}),
+    "low_rank": (
+        suite.lora,
+        SMALL_INPUTS["lora"],
+        ("i0:tiled", "i1:tiled", "j0:loop", "team"),
+        TEAM | {"j0": 32, "warm": 1},
+    ),
     "signed_bytes": (
         signed_bytes,
         _bytes,
@@ -69,7 +74,12 @@ CASES = {
         {"warps": 4, "cluster": 1, "j0": 64},
     ),
     "table": (suite.nf4_linear, SMALL_INPUTS["nf4_linear"], ("i0:tiled", "j0:loop"), {"i0": 8, "j0": 64}),
-    "held_row": (suite.softmax, lambda d: (d.normal(3, 1400),), ("i1:whole", "team"), {"warps": 3, "cluster": 2, "warm": 1}),
+    "held_row": (
+        suite.softmax,
+        lambda d: (d.normal(3, 1400),),
+        ("i1:whole", "team"),
+        {"warps": 3, "cluster": 2, "warm": 1},
+    ),
     "swept_row": (suite.softmax, lambda d: (d.normal(2, 1001),), ("i1:sweep", "team"), TEAM | {"i1": 64, "j0": 64}),
     "inverse_functions": (inverse_functions, lambda d: (d.uniform(3, 200) * 0.9,), ("i1:whole", "team"), TEAM),
     "odd_columns": (suite.softmax, lambda d: (d.normal(9, 301),), ("i0:tiled", "i1:whole"), {"i0": 2, "warm": 1}),
