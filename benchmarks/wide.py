@@ -83,6 +83,7 @@ def nautilus_paper() -> Cases:
                     4 * batch * heads * seen * WIDTH,
                     libraries=attention_peers(kind, queries, keys),
                     reference=partial(by_rows, kind),
+                    unread_bytes=4 * batch * key_heads * (keys - reach) * WIDTH * (queries == 1),
                 ),
             )
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 import nautilus
 from benchmarks import suite
@@ -64,13 +65,14 @@ def test_a_split_in_triton_builds_and_is_right(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cuda", "triton"])
 def test_what_the_kernel_before_is_writing_is_read_fresh_at_any_length(backend):
-    def chained(q, k, v):
-        for _ in range(4):
-            q = suite.decode_gqa(q, k, v) * 8
-            v = v + q[:, :8]
-        return q, v
-
-    compiled = nautilus.compile(chained, effort="none", backend=backend, dynamic=True, strict=True)
-    for seed, length in enumerate((2000, 1777, 1025)):
-        args = suite.qkv(1, 32, 8, 1, length, 128)(Draw("cuda", seed))
-        assert judge(compiled(*args), chained(*args), chained(*(arg.float() for arg in args)))["right"]
+    negate = nautilus.compile(lambda v: v.neg_(), effort="none", backend=backend, dynamic=True, strict=True)
+    decode = nautilus.compile(suite.decode_gqa, effort="none", backend=backend, dynamic=True, strict=True)
+    for length in (2000, 1777, 1025):
+        q, k, v = suite.qkv(1, 32, 8, 1, length, 128)(Draw("cuda", length))
+        eager, exact = suite.decode_gqa(q, k, v), suite.decode_gqa(q.float(), k.float(), v.float())
+        decode(q, k, negate(v))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):  # in which the kernels follow each other closely
+            results = [decode(q, k, negate(v)) for _ in range(6)]
+        graph.replay()
+        assert all(judge(got * (-1) ** n, eager, exact)["right"] for n, got in enumerate(results))
