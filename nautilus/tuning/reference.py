@@ -8,7 +8,7 @@ import torch
 
 from nautilus.errors import Unsupported
 from nautilus.ir.evaluate import Evaluator, Memory, Scope
-from nautilus.ir.expr import Axis, Expr, Map, Reduce, is_map, walk
+from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, is_map, walk
 from nautilus.ir.ops import OPERATORS, REDUCERS
 
 MOST_ELEMENTS = 1 << 24  # in one value
@@ -67,6 +67,15 @@ class Exact(Evaluator):
 
     def __init__(self, memory: Memory, wide: bool = True) -> None:
         super().__init__(memory, wide)
+
+    def compute(self, expr: Expr, scope: Scope, done: dict[Expr, torch.Tensor]) -> torch.Tensor:
+        """Out of range, a load is 0, as in a kernel. A stage may store such elements, which nothing then uses."""
+        value = super().compute(expr, scope, done)
+        for index, size in zip(expr.args, expr.tensor.shape, strict=True) if isinstance(expr, Load) else ():
+            if not isinstance(index, Axis):
+                at = self.value(index, scope, done)
+                value = torch.where((at >= 0) & (at < self.memory.size(size)), value, value.new_zeros(()))
+        return value
 
     def _reduce(self, expr: Reduce, scope: Scope, done: dict[Expr, torch.Tensor]) -> torch.Tensor:
         depth = max((at.ndim for at in scope.values()), default=0)

@@ -8,7 +8,12 @@ import torch
 from nautilus import codegen, pipeline, runtime
 from nautilus.codegen.host_support import _allocator
 from nautilus.errors import InternalError
+from nautilus.ir import tile_evaluate
 from nautilus.ir.evaluate import Memory
+from nautilus.ir.printer import show_program
+from nautilus.rewrites import variants
+from nautilus.schedules.cuts import Cuts
+from nautilus.schedules.stage import StageSearch
 from nautilus.tuning import reference
 from nautilus.tuning.builds import Builder
 from nautilus.tuning.gate import Gate
@@ -16,7 +21,7 @@ from nautilus.tuning.inputs import arguments
 from nautilus.tuning.pool import Inline
 from nautilus.tuning.tensors import Poisoned, holds_poison
 from nautilus.tuning.tuner import Control
-from tests.tuning.machines import Searched, Simulated, Unbuilt, warps_of, without_last_block
+from tests.tuning.machines import SETTING, Searched, Simulated, Unbuilt, warps_of, without_last_block
 from tests.workloads import small
 
 
@@ -188,3 +193,22 @@ def test_a_result_that_changes_from_call_to_call_is_caught():
     gate, calls = gate_of(lambda x: x.sum(-1), torch.randn(5, 70)), count()
     assert gate.unsteadiness(lambda x: [x.sum(-1)]) is None
     assert gate.unsteadiness(lambda x: [x.sum(-1) * (1 + 1e-6 * next(calls))]) == "its results change from call to call"
+
+
+def test_a_stage_may_store_elements_that_come_from_past_the_end_of_a_tensor():
+    """The half of a rotation that is not selected reads them. Their values are open, and must raise no alarm."""
+
+    def rotated(x, weight):
+        y = x @ weight.T
+        return torch.cat([-y[:, 16:], y[:, :16]], -1) + y
+
+    searched = Searched(rotated, torch.randn(8, 80), torch.randn(32, 80))
+    region, memory = searched.spaces[0].program, Memory(searched.program.inputs, searched.args)
+    cuts = Cuts(region, variants([step.body for step in region.steps], region.bucket)[0][0])
+    parts = [cuts.stages([cut])[0] for cut in cuts.candidates]
+    assert sum("16, r0]" in show_program(part) for part in parts) == 2
+    for part in parts:
+        stage = StageSearch(part, SETTING).stage
+        run = partial(tile_evaluate.run, stage.lower(stage.choices[0]))
+        gate = Gate(part, arguments(part, memory), "ieee", memory.device)
+        assert gate.complaint(lambda *args, run=run: run(args)) is None
