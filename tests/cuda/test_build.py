@@ -29,4 +29,5 @@ def test_instructions_and_no_spills(name):
     assert "serialized" not in built.listings["log"]
     assert [wanted for wanted in INSTRUCTIONS[name] if not re.search(wanted, built.listings["sass"])] == []
     assert clobbered_operands(built.listings["sass"]) == []
-    assert not re.search(r"\bI2FP?\b", built.listings["sass"])
+    _, after_the_wait = built.listings["sass"].split("ACQBULK")  # before it, one thread divides to find what to pull in
+    assert not re.search(r"\bI2FP?\b", after_the_wait)
