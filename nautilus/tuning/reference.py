@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from nautilus.errors import Unsupported
+from nautilus.ir.build import TRUE, address
 from nautilus.ir.evaluate import Evaluator, Memory, Scope
 from nautilus.ir.expr import Axis, Expr, Load, Map, Reduce, is_map, walk
 from nautilus.ir.ops import OPERATORS, REDUCERS
@@ -71,10 +72,8 @@ class Exact(Evaluator):
     def compute(self, expr: Expr, scope: Scope, done: dict[Expr, torch.Tensor]) -> torch.Tensor:
         """Out of range, a load is 0, as in a kernel. A stage may store such elements, which nothing then uses."""
         value = super().compute(expr, scope, done)
-        for index, size in zip(expr.args, expr.tensor.shape, strict=True) if isinstance(expr, Load) else ():
-            if not isinstance(index, Axis):
-                at = self.value(index, scope, done)
-                value = torch.where((at >= 0) & (at < self.memory.size(size)), value, value.new_zeros(()))
+        if isinstance(expr, Load) and (inside := address(expr.tensor, expr.args)[1]) is not TRUE:
+            return torch.where(self.value(inside, scope, done), value, value.new_zeros(()))
         return value
 
     def _reduce(self, expr: Reduce, scope: Scope, done: dict[Expr, torch.Tensor]) -> torch.Tensor:
